@@ -1,0 +1,127 @@
+package onceward
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// Code is a kind of [Error], with the same text in every language's client.
+// Test for one with [errors.Is].
+type Code string
+
+const (
+	// ErrPermanent means that the work refused for good, now or in a replay.
+	ErrPermanent Code = "permanent"
+	// ErrRetryable means that the work failed and left nothing half done.
+	ErrRetryable Code = "retryable"
+	// ErrConflict means that the key belongs to a different request.
+	ErrConflict Code = "conflict"
+	// ErrInProgress means that another attempt still holds the key.
+	ErrInProgress Code = "in_progress"
+	// ErrInDoubt means that an earlier attempt may have had its effect.
+	ErrInDoubt Code = "in_doubt"
+	// ErrLeaseLost means that another attempt or an operator took the key.
+	ErrLeaseLost Code = "lease_lost"
+	// ErrResultOmitted means that the work is done, but its result was not stored.
+	ErrResultOmitted Code = "result_omitted"
+	// ErrResultUnreadable means that the work is done, but the codec can't decode its result.
+	ErrResultUnreadable Code = "result_unreadable"
+	// ErrUnavailable means that the service could not be reached within the retry time.
+	ErrUnavailable Code = "unavailable"
+	// ErrRejected means that the call itself was refused; see [Error.Reason].
+	ErrRejected Code = "rejected"
+)
+
+func (c Code) Error() string { return string(c) }
+
+// CodeOf gives the outermost [Code] in err, or "" if it has none.
+func CodeOf(err error) Code {
+	code, _ := errors.AsType[Code](err)
+	return code
+}
+
+// Error is the type of the client's own errors. Errors of the work and of the
+// context pass on unchanged.
+type Error struct {
+	Code    Code
+	Message string
+	// Reason is the service's, such as INVALID_FIELD. With [ErrInDoubt] it is
+	// what the attempt said as it failed, and empty if its lease lapsed.
+	Reason string
+	// Details is set with [ErrPermanent], unless they are null.
+	Details json.RawMessage
+	// RetryAfter is set with [ErrInProgress].
+	RetryAfter time.Duration
+	// AttemptNumber and Checkpoint are set with [ErrInDoubt].
+	AttemptNumber uint32
+	Checkpoint    []byte
+
+	cause error
+}
+
+func (e *Error) Error() string { return fmt.Sprintf("onceward: %s: %s", e.Code, e.Message) }
+
+// Unwrap gives the code, then any error that this one wraps.
+func (e *Error) Unwrap() []error {
+	if e.cause == nil {
+		return []error{e.Code}
+	}
+	return []error{e.Code, e.cause}
+}
+
+// Permanent is the work's final refusal, such as a declined card. It is stored,
+// and every repeat gets it again. details is anything that encodes as JSON.
+func Permanent(message string, details any) error {
+	encoded, err := marshalJSON(details)
+	if string(encoded) == "null" {
+		encoded = nil
+	}
+	return &Error{Code: ErrPermanent, Message: message, Details: encoded, cause: err}
+}
+
+// Retryable marks an error after which nothing is left half done, so that a
+// repeat may run the work again. It returns nil for nil.
+func Retryable(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &Error{Code: ErrRetryable, Message: err.Error(), cause: err}
+}
+
+func invalid(message string) error {
+	return &Error{Code: ErrRejected, Reason: "INVALID_FIELD", Message: message}
+}
+
+// fromStatus doesn't wrap the status: a gRPC handler that returned such an
+// error would pass the service's code off as its own.
+func fromStatus(err error) error {
+	if err == nil {
+		return nil
+	}
+	st, reason := status.Convert(err), ""
+	for _, detail := range st.Details() {
+		if info, ok := detail.(*errdetails.ErrorInfo); ok {
+			reason = info.Reason
+		}
+	}
+	return serviceError(st.Code(), reason, st.Message())
+}
+
+func serviceError(code codes.Code, reason, message string) error {
+	e := &Error{Code: ErrRejected, Reason: reason, Message: message}
+	switch code {
+	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.Unknown, codes.Internal, codes.Aborted:
+		e.Code = ErrUnavailable
+	}
+	switch reason {
+	case "LEASE_LOST", "ATTEMPT_ENDED", "ALREADY_FINISHED":
+		e.Code = ErrLeaseLost
+	}
+	return e
+}

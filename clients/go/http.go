@@ -1,0 +1,187 @@
+package onceward
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// HTTPOptions configures [Client.Middleware]. Set either Tenant or SharedTenant.
+type HTTPOptions struct {
+	// Tenant names the authenticated caller, so that no other gets its response.
+	// A keyed request for which it gives "" is refused.
+	Tenant func(*http.Request) string
+	// SharedTenant declares that all callers share one set of keys.
+	SharedTenant bool
+
+	// Operation defaults to "http".
+	Operation string
+	// Methods are guarded, and others pass through. The default is POST and PATCH.
+	Methods []string
+	// KeyHeader defaults to Idempotency-Key.
+	KeyHeader string
+	// RequireKey answers 400 to a request without a key, which otherwise passes through.
+	RequireKey bool
+	// KeyOnly replays without comparing the requests, as webhooks need.
+	KeyOnly bool
+	// MaxRequestBytes bounds a keyed request's body, which is read whole. The
+	// default is 10 MiB.
+	MaxRequestBytes int64
+	// Recover answers for a key in doubt, or returns false to have the handler
+	// run. See [Job.Recover] for what makes that safe. If its own look-up fails,
+	// it must answer 5xx and return true.
+	Recover func(http.ResponseWriter, *http.Request) (found bool)
+
+	Policy Policy
+}
+
+// Middleware runs a handler once for each Idempotency-Key, and replays its
+// response. Put it inside authentication, compression and panic recovery, and
+// only once on a request's path. It panics unless opts makes a choice of tenant.
+func (c *Client) Middleware(opts HTTPOptions) func(http.Handler) http.Handler {
+	mustChooseTenant(opts.Tenant != nil, opts.SharedTenant)
+	opts.Operation = cmp.Or(opts.Operation, "http")
+	opts.KeyHeader = cmp.Or(opts.KeyHeader, "Idempotency-Key")
+	opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, 10<<20)
+	if len(opts.Methods) == 0 {
+		opts.Methods = []string{http.MethodPost, http.MethodPatch}
+	}
+	return func(next http.Handler) http.Handler { return &middleware{opts, c, next} }
+}
+
+type middleware struct {
+	HTTPOptions
+	client *Client
+	next   http.Handler
+}
+
+func (m *middleware) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	lines := r.Header.Values(m.KeyHeader)
+	guarded := slices.ContainsFunc(m.Methods, func(method string) bool { return strings.EqualFold(method, r.Method) })
+	if !guarded || (len(lines) == 0 && !m.RequireKey) {
+		m.next.ServeHTTP(w, r)
+		return
+	}
+	t := &task{operation: m.Operation, policy: m.Policy}
+	if p := t.setKey(lines); p != nil {
+		p.write(w)
+		return
+	}
+	// Before Tenant, which would empty the body if it read a form.
+	body, ok := m.readBody(w, r)
+	if !ok {
+		return
+	}
+	if m.Tenant != nil {
+		copied := rewound(r.Context(), r, body)
+		defer removeUploads(copied)
+		if t.tenant = m.Tenant(copied); !validTenant(t.tenant) {
+			tenantInvalid.write(w)
+			return
+		}
+	}
+	if !m.KeyOnly {
+		t.fingerprint, t.jsonPayload = identify(r, body)
+	}
+	m.serveOnce(w, r, body, t)
+}
+
+func (m *middleware) readBody(w http.ResponseWriter, r *http.Request) (body []byte, ok bool) {
+	if r.ContentLength > m.MaxRequestBytes {
+		requestTooLarge.write(w)
+		return nil, false
+	}
+	var err error
+	if r.Body != nil {
+		body, err = io.ReadAll(http.MaxBytesReader(w, r.Body, m.MaxRequestBytes))
+	}
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		requestTooLarge.write(w)
+	} else if err != nil {
+		http.Error(w, "The request's body could not be read.", http.StatusBadRequest)
+	} else if !m.KeyOnly && (r.MultipartForm != nil || len(body) == 0 && (r.ContentLength > 0 || len(r.PostForm) > 0)) {
+		// Every such request would look the same, and get the first one's response.
+		m.client.problemFor(r.Context(), invalid("the request's body was read before the middleware; move that inside it, or restore r.Body")).write(w)
+	} else {
+		return body, true
+	}
+	return nil, false
+}
+
+func (m *middleware) serveOnce(w http.ResponseWriter, r *http.Request, body []byte, t *task) {
+	// A client that disconnects cancels nothing, but the server's own deadline holds.
+	t.workContext = context.WithoutCancel(r.Context())
+	if deadline, ok := r.Context().Deadline(); ok {
+		var cancel context.CancelFunc
+		t.workContext, cancel = context.WithDeadline(t.workContext, deadline)
+		defer cancel()
+	}
+
+	var rec *recorder
+	record := func(ctx context.Context, serve http.HandlerFunc) {
+		rec = newRecorder(w)
+		inner := rewound(ctx, r, body)
+		inner.Header = r.Header.Clone()
+		inner.Header.Set("Accept-Encoding", "identity") // What is stored must suit any later caller.
+		defer removeUploads(inner)
+		serve(rec, inner)
+	}
+	t.work = func(ctx context.Context, _ *Attempt) ending {
+		record(ctx, m.next.ServeHTTP)
+		return rec.ending()
+	}
+	if m.Recover != nil {
+		t.recover = func(ctx context.Context, _ *Attempt) (ending, bool) {
+			var found bool
+			record(ctx, func(w http.ResponseWriter, r *http.Request) { found = m.Recover(w, r) })
+			// Whoever wrote an answer, such as an error, has not said "nothing found".
+			found = found || rec.status != 0
+			return rec.ending(), found
+		}
+	}
+
+	replay, _, err := m.client.guard(r.Context(), t)
+	switch {
+	case replay != nil:
+		writeReplay(w, replay)
+	case err == nil || (rec != nil && rec.streaming):
+		rec.release()
+	default:
+		m.client.problemFor(r.Context(), err).write(w)
+	}
+}
+
+// rewound copies the request, with its body ready to be read again.
+func rewound(ctx context.Context, r *http.Request, body []byte) *http.Request {
+	r = r.WithContext(ctx)
+	r.Body = io.NopCloser(bytes.NewReader(body))
+	return r
+}
+
+// removeUploads does for a copy what net/http does only for its own request.
+func removeUploads(r *http.Request) {
+	if r.MultipartForm != nil {
+		_ = r.MultipartForm.RemoveAll()
+	}
+}
+
+func (p problem) write(w http.ResponseWriter) {
+	w.Header().Set("Content-Type", "application/problem+json")
+	if p.retryAfter > 0 {
+		w.Header().Set("Retry-After", strconv.Itoa(int((p.retryAfter+time.Second-1)/time.Second)))
+	}
+	members := map[string]any{"type": "urn:onceward:problem:" + p.name, "title": p.title, "status": p.status, "detail": p.detail}
+	if p.originalStatus != 0 {
+		members["original_status"] = p.originalStatus
+	}
+	w.WriteHeader(p.status)
+	_ = json.NewEncoder(w).Encode(members) // A client that has gone changes nothing.
+}

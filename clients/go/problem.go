@@ -1,0 +1,88 @@
+package onceward
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"google.golang.org/grpc/codes"
+)
+
+// problem is an answer that the middleware or the interceptor gives in place of
+// the handler's. Its text is for the application's callers, and so tells
+// nothing of the service.
+type problem struct {
+	name           string
+	status         int
+	code           codes.Code
+	title, detail  string
+	retryAfter     time.Duration
+	originalStatus int
+}
+
+var (
+	keyMissing = problem{name: "key-missing", status: http.StatusBadRequest, code: codes.InvalidArgument,
+		title: "Idempotency key missing", detail: "This request needs an idempotency key."}
+	keyInvalid = problem{name: "key-invalid", status: http.StatusBadRequest, code: codes.InvalidArgument,
+		title: "Idempotency key invalid", detail: "Send one key of 1 to 255 printable ASCII characters."}
+	tenantInvalid = problem{name: "tenant-invalid", status: http.StatusBadRequest, code: codes.InvalidArgument,
+		title: "Tenant invalid", detail: "A request with an idempotency key needs a tenant of 1 to 255 bytes, without control characters."}
+	requestTooLarge = problem{name: "request-too-large", status: http.StatusRequestEntityTooLarge, code: codes.ResourceExhausted,
+		title: "Request too large", detail: "The body is over the limit for a request with an idempotency key."}
+	conflict = problem{name: "conflict", status: http.StatusUnprocessableEntity, code: codes.InvalidArgument,
+		title: "Idempotency key already used", detail: "The key belongs to a different request. Use a new key."}
+	inProgress = problem{name: "in-progress", status: http.StatusConflict, code: codes.Aborted, retryAfter: time.Second,
+		title: "Request in progress", detail: "A request with this key is still running. Repeat it later."}
+	outcomeUnknown = problem{name: "outcome-unknown", status: http.StatusInternalServerError, code: codes.Internal,
+		title: "Outcome unknown", detail: "An earlier request with this key may have had its effect. Don't send it under a new key."}
+	resultOmitted = problem{name: "result-omitted", status: http.StatusInternalServerError, code: codes.Internal,
+		title: "Result not stored", detail: "An earlier request with this key has finished, but its response can't be replayed."}
+	unavailable = problem{name: "unavailable", status: http.StatusServiceUnavailable, code: codes.Unavailable, retryAfter: time.Second,
+		title: "Idempotency service unavailable", detail: "The request was not run. Repeat it with the same key."}
+)
+
+// problemFor turns an error of guard into an answer, and logs what that hides.
+func (c *Client) problemFor(ctx context.Context, err error) problem {
+	switch CodeOf(err) {
+	case ErrConflict:
+		return conflict
+	case ErrInDoubt:
+		return outcomeUnknown
+	case ErrInProgress, ErrLeaseLost:
+		p := inProgress
+		if e, ok := errors.AsType[*Error](err); ok && e.RetryAfter > 0 {
+			p.retryAfter = e.RetryAfter
+		}
+		return p
+	case ErrUnavailable, ErrRejected:
+		c.logger.ErrorContext(ctx, "onceward: a request was turned away", "error", err)
+	}
+	return unavailable
+}
+
+// mustChooseTenant keeps one user's response from another by default.
+func mustChooseTenant(hasFunction, shared bool) {
+	if hasFunction == shared {
+		panic("onceward: set either Tenant, to keep callers' keys apart, or SharedTenant, if all callers share them")
+	}
+}
+
+func validTenant(tenant string) bool {
+	return tenant != "" && len(tenant) <= 255 && utf8.ValidString(tenant) && !strings.ContainsFunc(tenant, unicode.IsControl)
+}
+
+// setKey takes the task's key from the lines of a header or of gRPC metadata.
+func (t *task) setKey(lines []string) *problem {
+	if len(lines) == 0 {
+		return &keyMissing
+	}
+	var ok bool
+	if t.key, ok = parseKey(lines); !ok {
+		return &keyInvalid
+	}
+	return nil
+}
