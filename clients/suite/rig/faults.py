@@ -1,0 +1,184 @@
+"""A proxy in front of the server that loses chosen requests and replies, over gRPC and JSON.
+
+Scenarios share one client, and so its Batch RPCs. An RPC is broken as a whole only when all its
+calls have the same fault. Otherwise each faulted call gets the error that a broken store gives.
+"""
+
+import asyncio
+import contextlib
+import enum
+import subprocess
+import sys
+
+import aiohttp
+import grpc
+from aiohttp import web
+from google.protobuf import descriptor_pb2, json_format, message_factory
+
+from .processes import CLIENTS
+
+SERVICE = "onceward.v1.IdempotencyService"
+METHODS = ("Begin", "Complete", "Fail", "Extend", "Lookup", "Batch")
+UNLIMITED = [("grpc.max_receive_message_length", -1)]
+
+
+class Lose(enum.Enum):
+    REQUEST = "request"
+    REPLY = "reply"
+
+
+class Broken(Exception):
+    """The whole RPC is lost."""
+
+
+def compile_messages(folder):
+    output = folder / "api.binpb"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{CLIENTS.parent / 'proto'}"]
+    subprocess.run(
+        [*protoc, "--include_imports", f"-o{output}", "onceward/v1/idempotency.proto"], check=True
+    )
+    files = descriptor_pb2.FileDescriptorSet.FromString(output.read_bytes()).file
+    return message_factory.GetMessages(files)
+
+
+async def serve_routes(stack, routes):
+    """Serves aiohttp routes until the stack closes, and returns the port."""
+    app = web.Application(client_max_size=32 << 20)
+    app.add_routes(routes)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+    return runner.addresses[0][1]
+
+
+class FaultProxy:
+    """`judge(kind, call)` sees every call, and returns what to lose of it, if anything."""
+
+    def __init__(self, messages, server_port, judge):
+        self._messages = messages
+        self._server = f"127.0.0.1:{server_port}"
+        self._judge = judge
+        self.largest_batch = 0
+
+    async def start(self, stack):
+        self._channel = await stack.enter_async_context(
+            grpc.aio.insecure_channel(self._server, UNLIMITED)
+        )
+        self._session = await stack.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        )
+        handlers = {name: self._grpc_handler(name) for name in METHODS}
+        server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)], options=UNLIMITED
+        )
+        self._grpc_port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        self._json_port = await serve_routes(stack, [web.post(f"/{SERVICE}/{{name}}", self._json)])
+        front = await asyncio.start_server(self._route, "127.0.0.1", 0, backlog=1024)
+        stack.callback(front.close)
+        return front.sockets[0].getsockname()[1]
+
+    async def _route(self, reader, writer):
+        with contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
+            start = await reader.readexactly(3)
+            port = self._grpc_port if start == b"PRI" else self._json_port
+            inner_reader, inner_writer = await asyncio.open_connection("127.0.0.1", port)
+            inner_writer.write(start)
+            await asyncio.gather(_pipe(reader, inner_writer), _pipe(inner_reader, writer))
+        writer.close()
+
+    def _grpc_handler(self, name):
+        async def handle(body, context):
+            metadata = [
+                (key, value) for key, value in context.invocation_metadata() if key != "user-agent"
+            ]
+
+            def forward():
+                send = self._channel.unary_unary(f"/{SERVICE}/{name}")
+                return send(body, metadata=metadata, timeout=context.time_remaining())
+
+            try:
+                request = self._messages[f"onceward.v1.{name}Request"].FromString(body)
+                return await self._relay(
+                    name, request, metadata, forward, lambda reply: reply.SerializeToString()
+                )
+            except Broken:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "connection lost")
+            except grpc.aio.AioRpcError as error:
+                await context.abort(error.code(), error.details(), tuple(error.trailing_metadata()))
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    async def _json(self, incoming):
+        name, body = incoming.match_info["name"], await incoming.read()
+        headers = _pick(incoming.headers, "authorization", "content-type", "connect-timeout-ms")
+
+        async def forward():
+            url = f"http://{self._server}{incoming.path}"
+            async with self._session.post(url, data=body, headers=headers) as reply:
+                kept = _pick(reply.headers, "content-type", "onceward-reason")
+                return web.Response(status=reply.status, headers=kept, body=await reply.read())
+
+        def encode(reply):
+            return web.json_response(json_format.MessageToDict(reply))
+
+        request = json_format.Parse(body, self._messages[f"onceward.v1.{name}Request"]())
+        metadata = list(_pick(headers, "authorization").items())
+        try:
+            return await self._relay(name, request, metadata, forward, encode)
+        except Broken:
+            if incoming.transport:
+                incoming.transport.abort()
+            return web.Response(status=502)
+
+    async def _relay(self, name, request, metadata, forward, encode):
+        if name == "Batch":
+            calls = [
+                (kind, getattr(call, kind))
+                for call in request.calls
+                for kind in [call.WhichOneof("call")]
+            ]
+        else:
+            calls = [(name.lower(), request)]
+        self.largest_batch = max(self.largest_batch, len(calls))
+        if any(call.id.operation == "bench" for _, call in calls):
+            # A slow server makes concurrent calls queue, and so share a Batch, on any machine.
+            await asyncio.sleep(0.1)
+
+        losses = [self._judge(kind, call) for kind, call in calls]
+        if not any(losses):
+            return await forward()
+        if len(set(losses)) > 1:
+            return encode(await self._lose_some(request, losses, metadata))
+        if losses[0] is Lose.REPLY:
+            await forward()
+        raise Broken
+
+    async def _lose_some(self, batch, losses, metadata):
+        reply = self._messages["onceward.v1.BatchResponse"]()
+        calls = zip(batch.calls, losses, strict=True)
+        kept = type(batch)(calls=[call for call, loss in calls if loss is not Lose.REQUEST])
+        send = self._channel.unary_unary(f"/{SERVICE}/Batch")
+        answers = iter(
+            reply.FromString(await send(kept.SerializeToString(), metadata=metadata)).results
+        )
+        for loss in losses:
+            answer = None if loss is Lose.REQUEST else next(answers)
+            if loss:
+                reply.results.add(error={"code": 14, "reason": "STORE_UNAVAILABLE"})
+            else:
+                reply.results.append(answer)
+        return reply
+
+
+def _pick(headers, *names):
+    return {name: headers[name] for name in names if name in headers}
+
+
+async def _pipe(reader, writer):
+    with contextlib.closing(writer), contextlib.suppress(OSError):
+        while data := await reader.read(1 << 16):
+            writer.write(data)
+            await writer.drain()

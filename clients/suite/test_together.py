@@ -1,0 +1,58 @@
+"""What each app stores, every other app replays."""
+
+import pytest
+from rig.case import do, respond, returns
+
+VALUE = {"id": 2**53 - 1, "text": 'é🔑<"\\\n\0', "list": [1.5, None, False, {}]}
+PAYLOAD = {"amount": 10, "rate": 0.1, "note": "<é&🔑>", "lines": [{"n": 1e21}]}
+DECLINED = {"message": "declined: é", "details": {"code": 51}}
+FORM = b'--%s\r\nContent-Disposition: form-data; name="a"\r\n\r\n1\r\n--%s--\r\n'
+
+
+async def every_pair(case, part, answer, ask):
+    """Yields what each app is told about a key that each other app has finished."""
+    apps = [app for app in case.stage.ports if part in app.parts]
+    assert len({app.folder for app in apps}) > 1, "fewer than two languages are registered"
+    for writer in apps:
+        pair = case.stage.new_case()
+        pair.script(answer)
+        for reader in [writer, *(app for app in apps if app != writer)]:
+            pair.app = reader
+            told = await ask(pair)
+            if reader != writer:
+                yield f"{writer.name} to {reader.name}", told
+        assert len(pair.steps) == 1, writer.name
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        pytest.param(returns(VALUE), {"value": VALUE, "replayed": True}, id="value"),
+        pytest.param(returns(None), {"value": None, "replayed": True}, id="nothing"),
+        pytest.param(do("permanent", **DECLINED), {"error": "permanent", **DECLINED}, id="error"),
+        pytest.param(do("unserialisable"), {"error": "result_omitted"}, id="omitted"),
+    ],
+)
+async def test_a_result_replays_in_every_language(case, answer, expected):
+    async for way, told in every_pair(case, "helper", answer, lambda c: c.run(payload=PAYLOAD)):
+        assert {name: told.get(name, told) for name in expected} == expected, way
+
+
+@pytest.mark.parametrize("status", [201, 402])
+@pytest.mark.parametrize("form", [False, True], ids=["json", "multipart"])
+async def test_a_response_replays_in_every_integration(case, status, form):
+    headers = [("content-type", "image/png"), ("link", "<z>"), ("link", "<a>"), ("x-name", "café")]
+
+    def ask(pair):
+        boundary = pair.app.name.encode()
+        upload = {
+            "body": FORM % (boundary, boundary),
+            "headers": {"Content-Type": f"multipart/form-data; boundary={pair.app.name}"},
+        }
+        return pair.request("/http/plain/caf%C3%A9?q=a+b%2F", **(upload if form else {}))
+
+    answer = respond(status, b"\x00\xff", b"\xfe\x80", headers=headers)
+    async for way, reply in every_pair(case, "http", answer, ask):
+        assert (reply.status, reply.body, reply.replayed) == (status, b"\x00\xff\xfe\x80", True), way
+        seen = [reply.header(name) for name in ("content-type", "link", "x-name")]
+        assert seen == ["image/png", "<z>, <a>", "café"], way
