@@ -1,0 +1,82 @@
+//! The `onceward` command.
+
+mod bench;
+mod connect;
+mod serve;
+mod token;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::server::{self, config::Database};
+
+/// An idempotency service: a retried request must not book, charge or ship twice.
+#[derive(Parser)]
+#[command(name = "onceward", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the service
+    Serve(serve::Arguments),
+    /// Bring the database's schema up to date, and exit
+    Migrate(Database),
+    /// Manage the tokens in an auth file
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Measure a running server with cycles of Begin and Complete
+    Bench(bench::Arguments),
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if !error.use_stderr() => error.exit(),
+        Err(error) => {
+            eprint!("{}", without_secrets(&error.to_string()));
+            return ExitCode::from(2);
+        }
+    };
+    run(cli.command).unwrap_or_else(|error| {
+        eprintln!("error: {}", without_secrets(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let ran = runtime.block_on(async {
+        match command {
+            Command::Serve(arguments) => serve::run(arguments).await?,
+            Command::Migrate(database) => {
+                server::migrate(&database).await?;
+                println!("the schema is up to date");
+            }
+            Command::Token(command) => token::run(command)?,
+            Command::Bench(arguments) => return bench::run(arguments).await,
+        }
+        Ok(ExitCode::SUCCESS)
+    });
+    // A look-up or a read that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    ran
+}
+
+/// An error can quote an argument, and a misplaced one can be a URL with a password.
+fn without_secrets(message: &str) -> String {
+    let mut message = message.to_owned();
+    for argument in std::env::args_os().skip(1) {
+        let argument = argument.to_string_lossy();
+        if let Some((_, rest)) = argument.split_once("://")
+            && (rest.contains('@') || rest.contains("password"))
+        {
+            message = message.replace(rest, "…");
+        }
+    }
+    message
+}

@@ -1,0 +1,75 @@
+//! `onceward serve`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+
+use crate::{
+    server::{Config, Server},
+    telemetry::{Telemetry, Traces, logs},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    config: Config,
+
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(clap::Args)]
+pub struct Logging {
+    /// How to write logs, which go to standard error
+    #[arg(long, env = "ONCEWARD_LOG_FORMAT", value_name = "FORMAT")]
+    #[arg(default_value = "text", ignore_case = true)]
+    log_format: logs::Format,
+
+    /// error, warn, info, or debug for a line a call
+    #[arg(
+        long,
+        env = "ONCEWARD_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
+    log_level: LevelFilter,
+}
+
+impl Logging {
+    pub fn init(&self) {
+        logs::init(self.log_format, self.log_level);
+    }
+}
+
+/// Resolves on SIGTERM or SIGINT, also if the signal came before it was awaited.
+pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+pub async fn run(Arguments { config, logging }: Arguments) -> Result<()> {
+    logging.init();
+    let mut shutdown = std::pin::pin!(shutdown_signal()?);
+    let scheme = if config.tls_cert.is_some() {
+        "https"
+    } else {
+        "http"
+    };
+    let server = tokio::select! {
+        started = Server::start(config, Telemetry::new(Traces::from_env()?)) => started?,
+        () = &mut shutdown => return Ok(()),
+    };
+    let (api, metrics) = (server.address, server.metrics_address);
+    let banner = format!("onceward is serving on {scheme}://{api}, metrics on http://{metrics}");
+    // Nobody may be reading.
+    writeln!(std::io::stdout(), "{banner}").ok();
+    server.run(shutdown).await
+}

@@ -1,0 +1,110 @@
+//! How to reach the server.
+
+use std::time::Duration;
+
+use tonic::{
+    Code,
+    transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
+};
+
+use super::{
+    CallError, Client,
+    sharing::Sharing,
+    transport::{Authorized, Bearer, Transport},
+};
+
+#[must_use]
+pub struct Builder {
+    url: String,
+    token: Option<String>,
+    ca: Option<Certificate>,
+    identity: Option<Identity>,
+    timeout: Duration,
+    share: bool,
+}
+
+impl Builder {
+    pub(super) fn new(url: String) -> Self {
+        Self {
+            url,
+            token: None,
+            ca: None,
+            identity: None,
+            timeout: Duration::from_secs(10),
+            share: true,
+        }
+    }
+
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.token = Some(token.into());
+        self
+    }
+
+    /// Trusts these PEM certificates instead of the system's.
+    pub fn ca(mut self, pem: impl AsRef<[u8]>) -> Self {
+        self.ca = Some(Certificate::from_pem(pem));
+        self
+    }
+
+    /// The PEM certificate and key for mutual TLS.
+    pub fn identity(mut self, certificate: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
+        self.identity = Some(Identity::from_pem(certificate, key));
+        self
+    }
+
+    /// The limit on one RPC, beyond a Begin's `wait`. Ten seconds by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Whether concurrent calls share `Batch` RPCs, as they do by default.
+    pub fn share(mut self, share: bool) -> Self {
+        self.share = share;
+        self
+    }
+
+    /// Connects on first use. Must be called inside a Tokio runtime.
+    pub fn build(self) -> Result<Client, CallError> {
+        let invalid = |message| CallError::new(Code::InvalidArgument, message);
+        let url = self.url.trim();
+        let url = if url.contains("://") {
+            url.to_owned()
+        } else {
+            format!("http://{url}")
+        };
+        let bad_url = "the server's URL must be host:port, http://host:port or https://host:port";
+        let mut endpoint = Endpoint::from_shared(url).map_err(|_| invalid(bad_url))?;
+        match endpoint.uri().scheme_str() {
+            Some("https") => {
+                let mut tls = match self.ca {
+                    Some(ca) => ClientTlsConfig::new().ca_certificate(ca),
+                    None => ClientTlsConfig::new().with_native_roots(),
+                };
+                if let Some(identity) = self.identity {
+                    tls = tls.identity(identity);
+                }
+                let bad_tls = "the CA, or the client's certificate and key, are not valid PEM";
+                endpoint = endpoint.tls_config(tls).map_err(|_| invalid(bad_tls))?;
+            }
+            Some("http") if self.ca.is_none() && self.identity.is_none() => {}
+            Some("http") => return Err(invalid("certificates need an https:// URL")),
+            _ => return Err(invalid(bad_url)),
+        }
+        let channel = endpoint
+            .connect_timeout(Duration::from_secs(5))
+            .http2_keep_alive_interval(Duration::from_secs(5))
+            .keep_alive_timeout(Duration::from_secs(5))
+            .connect_lazy();
+        let bearer = Bearer::new(self.token.as_deref())
+            .ok_or_else(|| invalid("the token may hold only visible ASCII characters"))?;
+        let transport = Transport {
+            channel: Authorized::new(channel, bearer),
+            timeout: self.timeout,
+        };
+        Ok(Client {
+            sharing: self.share.then(|| Sharing::start(transport.clone())),
+            transport,
+        })
+    }
+}

@@ -1,0 +1,37 @@
+//! The database's clock, sampled and carried forward on the monotonic one.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::domain::Time;
+
+/// How far a replica's idea of the database's time can be off.
+pub const CLOCK_ERROR: Duration = Duration::from_millis(250);
+
+/// Half of this, and the drift over a sample's life, stay within the clock error.
+const MAX_ROUND_TRIP: Duration = Duration::from_millis(400);
+const MAX_SAMPLE_AGE: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Clock {
+    sample: Mutex<Option<(Instant, Time)>>,
+}
+
+impl Clock {
+    /// `None` without a recent sample.
+    pub fn now(&self) -> Option<Time> {
+        let (taken, time) = (*self.sample.lock())?;
+        let age = taken.elapsed();
+        (age <= MAX_SAMPLE_AGE).then(|| time + age)
+    }
+
+    /// Takes the answer to a question asked at `asked`, unless it was too slow to be of use.
+    pub fn sample(&self, asked: Instant, time: Time) {
+        let round_trip = asked.elapsed();
+        if round_trip <= MAX_ROUND_TRIP {
+            *self.sample.lock() = Some((asked + round_trip / 2, time));
+        }
+    }
+}

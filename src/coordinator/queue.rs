@@ -1,0 +1,203 @@
+//! Calls that wait for a writer. Namespaces take turns, and within one, finishing work goes first.
+
+use std::collections::VecDeque;
+
+use indexmap::IndexMap;
+use metrics::Gauge;
+use opentelemetry::Context;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc};
+
+use super::Outcome;
+use crate::domain::{Command, Key, Refusal};
+
+const CAPACITY_BYTES: usize = 32 << 20;
+
+/// Charged for every call, so that the capacity bounds their count as well.
+const CALL_BYTES: usize = 1 << 10;
+
+const BATCH_JOBS: usize = 512;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// One caller's commands on one key, each with the index that its answer goes by.
+pub struct Job {
+    pub key: Key,
+    pub calls: Vec<(usize, Command)>,
+    pub trace: Option<Context>,
+    reply: mpsc::UnboundedSender<(usize, Outcome)>,
+    bytes: usize,
+}
+
+impl Job {
+    pub fn new(
+        key: Key,
+        reply: mpsc::UnboundedSender<(usize, Outcome)>,
+        trace: Option<Context>,
+    ) -> Self {
+        Self {
+            key,
+            calls: Vec::with_capacity(1),
+            trace,
+            reply,
+            bytes: 0,
+        }
+    }
+
+    pub fn push(&mut self, index: usize, command: Command) {
+        self.bytes += CALL_BYTES + command.heap_bytes();
+        self.calls.push((index, command));
+    }
+
+    pub fn answer(&self, index: usize, outcome: Outcome) {
+        // The caller may have gone.
+        self.reply.send((index, outcome)).ok();
+    }
+
+    pub fn refuse(&self, refusal: &Refusal) {
+        for (index, _) in &self.calls {
+            self.answer(*index, Err(refusal.clone()));
+        }
+    }
+
+    /// A key acquired for a caller that has gone would end in doubt. False if no call is left.
+    pub fn drop_abandoned_calls(&mut self) -> bool {
+        if self.reply.is_closed() {
+            self.calls.retain(|(_, command)| command.finishes_work());
+        }
+        !self.calls.is_empty()
+    }
+
+    fn finishes_work(&self) -> bool {
+        self.calls
+            .iter()
+            .all(|(_, command)| command.finishes_work())
+    }
+}
+
+/// One namespace's jobs.
+#[derive(Default)]
+struct Line {
+    finishing: VecDeque<Job>,
+    starting: VecDeque<Job>,
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Lines {
+    /// Never holds an empty line.
+    by_namespace: IndexMap<String, Line, foldhash::fast::RandomState>,
+    turn: usize,
+    bytes: usize,
+    jobs: u32,
+    closed: bool,
+}
+
+impl Lines {
+    /// A namespace may hold as much as stays free, so there is always room for another. Finishing
+    /// work may hold three times that, so it gets in after Begins no longer do.
+    fn push(&mut self, job: Job) {
+        let finishing = job.finishes_work();
+        let position = self.by_namespace.get_index_of(&job.key.namespace);
+        let held = position.map_or(0, |position| self.by_namespace[position].bytes);
+        let free = CAPACITY_BYTES.saturating_sub(self.bytes + job.bytes);
+        if self.closed || held + job.bytes > free * if finishing { 3 } else { 1 } {
+            return job.refuse(&Refusal::overloaded("queued calls"));
+        }
+        let line = match position {
+            Some(position) => &mut self.by_namespace[position],
+            None => self
+                .by_namespace
+                .entry(job.key.namespace.clone())
+                .or_default(),
+        };
+        self.jobs += 1;
+        self.bytes += job.bytes;
+        line.bytes += job.bytes;
+        if finishing {
+            line.finishing.push_back(job);
+        } else {
+            line.starting.push_back(job);
+        }
+    }
+
+    fn pop(&mut self) -> Option<Job> {
+        self.turn = (self.turn + 1).checked_rem(self.by_namespace.len())?;
+        let line = &mut self.by_namespace[self.turn];
+        let job = line
+            .finishing
+            .pop_front()
+            .or_else(|| line.starting.pop_front())?;
+        self.jobs -= 1;
+        self.bytes -= job.bytes;
+        line.bytes -= job.bytes;
+        if line.bytes == 0 {
+            self.by_namespace.swap_remove_index(self.turn);
+        }
+        Some(job)
+    }
+}
+
+pub struct Queue {
+    lines: Mutex<Lines>,
+    ready: Notify,
+    depth: Gauge,
+}
+
+impl Queue {
+    pub fn new(depth: Gauge) -> Self {
+        Self {
+            lines: Mutex::default(),
+            ready: Notify::new(),
+            depth,
+        }
+    }
+
+    /// Queues what fits, and answers the rest at once.
+    pub fn admit(&self, jobs: Vec<Job>) {
+        if jobs.is_empty() {
+            return;
+        }
+        let mut lines = self.lines.lock();
+        jobs.into_iter().for_each(|job| lines.push(job));
+        self.depth.set(lines.jobs);
+        drop(lines);
+        self.ready.notify_one();
+    }
+
+    /// Whatever has gathered, up to one batch, with no timer. `None` once closed and empty.
+    pub async fn take(&self) -> Option<Vec<Job>> {
+        loop {
+            let (batch, more, closed) = self.take_now();
+            if more || closed {
+                self.ready.notify_one();
+            }
+            if !batch.is_empty() {
+                return Some(batch);
+            }
+            if closed {
+                return None;
+            }
+            self.ready.notified().await;
+        }
+    }
+
+    fn take_now(&self) -> (Vec<Job>, bool, bool) {
+        let mut lines = self.lines.lock();
+        let mut batch = Vec::with_capacity(BATCH_JOBS.min(lines.jobs as usize));
+        let mut bytes = 0;
+        while batch.len() < BATCH_JOBS
+            && bytes < BATCH_BYTES
+            && let Some(job) = lines.pop()
+        {
+            bytes += job.bytes;
+            batch.push(job);
+        }
+        self.depth.set(lines.jobs);
+        (batch, lines.jobs > 0, lines.closed)
+    }
+
+    pub fn close(&self) {
+        self.lines.lock().closed = true;
+        self.ready.notify_one();
+    }
+}

@@ -1,0 +1,47 @@
+//! An idempotency service: a retried request must not book, charge or ship twice.
+//!
+//! ```text
+//! gRPC, JSON ─► rpc ─► coordinator ─► store ─► SQLite | PostgreSQL
+//!                          │
+//!                        domain
+//! ```
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`proto`] | The API's messages, generated from `proto/` |
+//! | [`client`] | The Rust client |
+//! | `domain` | Every rule about keys, free of I/O, clocks and protobuf |
+//! | `coordinator` | Group commit, waiters, the replay cache, the sweeper and the clock |
+//! | `store` | Loads rows, and writes them if unchanged: one file an engine |
+//! | `rpc` | Guards, converts and answers calls, as gRPC or JSON |
+//! | `auth` | Tokens and what they are granted |
+//! | `server` | Configuration, listeners, TLS, start-up and shutdown |
+//! | `telemetry` | Metrics, traces and logs |
+//! | `cli` | The `onceward` command |
+//!
+//! Only `proto` and `client` are a stable interface. The rest needs the `server` feature.
+
+#[cfg(feature = "client")]
+pub mod client;
+pub mod proto;
+
+#[cfg(feature = "server")]
+pub mod auth;
+#[cfg(feature = "server")]
+mod budget;
+#[cfg(feature = "server")]
+pub mod cli;
+#[cfg(feature = "server")]
+pub mod coordinator;
+#[cfg(feature = "server")]
+pub mod domain;
+#[cfg(feature = "server")]
+mod reload;
+#[cfg(feature = "server")]
+mod rpc;
+#[cfg(feature = "server")]
+pub mod server;
+#[cfg(feature = "server")]
+pub mod store;
+#[cfg(feature = "server")]
+pub mod telemetry;

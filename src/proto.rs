@@ -1,0 +1,17 @@
+//! The `onceward.v1` messages and stubs.
+
+#![allow(clippy::large_enum_variant, reason = "generated code")]
+
+tonic::include_proto!("onceward.v1");
+
+/// The encoded `FileDescriptorSet` of the API and its imports.
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// The metadata key, or header, that holds an error's reason.
+pub const REASON_HEADER: &str = "onceward-reason";
+
+/// The most that a request or a reply may hold.
+pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+
+/// The most calls that a batch may hold.
+pub const MAX_BATCH_CALLS: usize = 500;

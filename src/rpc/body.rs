@@ -1,0 +1,114 @@
+//! Reads a request's body within a size limit, a time limit and the memory budget.
+
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tonic::Status;
+
+use super::method::Method;
+use crate::{
+    budget::{Budget, Hold},
+    domain::{Reason, Refusal},
+    proto::MAX_MESSAGE_BYTES,
+};
+
+/// A gRPC message follows a compression flag and its length.
+pub const GRPC_PREFIX_BYTES: usize = 5;
+
+/// Base64 and escapes make JSON longer than the message that it stands for.
+const MAX_JSON_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
+
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Grpc,
+    Json,
+}
+
+pub fn grpc_frame(message: &impl prost::Message) -> Bytes {
+    let length = message.encoded_len();
+    let mut frame = BytesMut::with_capacity(GRPC_PREFIX_BYTES + length);
+    frame.put_u8(0);
+    frame.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
+    message.encode_raw(&mut frame);
+    frame.freeze()
+}
+
+pub fn too_large(method: &Method) -> Refusal {
+    if method.input.get_field_by_name("response").is_some() {
+        Reason::ResponseTooLarge.because("response is over 1 MiB; send a summary with body_omitted")
+    } else {
+        Refusal::invalid("the request is over 4 MiB; send less in one call")
+    }
+}
+
+pub async fn read(
+    body: &mut Incoming,
+    protocol: Protocol,
+    method: &Method,
+    budget: &Budget,
+) -> Result<Bytes, Status> {
+    let limit = match protocol {
+        Protocol::Grpc => GRPC_PREFIX_BYTES + MAX_MESSAGE_BYTES,
+        Protocol::Json => MAX_JSON_BYTES,
+    };
+    let mut announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+    let mut buffer = Vec::new();
+    let mut holds: Vec<Hold> = Vec::new();
+    let read_all = async {
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|_| Status::cancelled("the request was cut short"))?;
+            let Ok(data) = frame.into_data() else {
+                continue;
+            };
+            if buffer.is_empty() {
+                if body.is_end_stream() && data.len() <= limit {
+                    return Ok(data);
+                }
+                if let (Protocol::Grpc, Some([_, length @ ..])) =
+                    (protocol, data.first_chunk::<5>())
+                {
+                    announced = GRPC_PREFIX_BYTES + u32::from_be_bytes(*length) as usize;
+                }
+            }
+            // All that is announced is taken at once, so that large requests don't fail together.
+            let needed = announced.max(buffer.len() + data.len());
+            if needed > limit {
+                return Err(too_large(method).into());
+            }
+            if needed > buffer.capacity() {
+                let capacity = needed.max(2 * buffer.capacity()).min(limit);
+                let hold = budget.hold(capacity - buffer.capacity());
+                holds.push(hold.ok_or_else(|| Refusal::overloaded("large requests"))?);
+                buffer.reserve_exact(capacity - buffer.len());
+            }
+            buffer.extend_from_slice(&data);
+        }
+        Ok(std::mem::take(&mut buffer).into())
+    };
+    let read = tokio::time::timeout(READ_TIMEOUT, read_all).await;
+    read.unwrap_or_else(|_| {
+        Err(Status::deadline_exceeded(
+            "the request took over 10 s to arrive",
+        ))
+    })
+}
+
+/// Reads and drops the rest. Many clients see an early answer only once they have sent everything.
+pub async fn discard(mut body: Incoming) {
+    let drain = async {
+        let mut bytes = 0;
+        while bytes < 4 * MAX_JSON_BYTES
+            && let Some(Ok(frame)) = body.frame().await
+        {
+            bytes += frame.data_ref().map_or(0, Bytes::len);
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(1), drain)
+        .await
+        .ok();
+}

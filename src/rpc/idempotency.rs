@@ -1,0 +1,327 @@
+//! `IdempotencyService`. A call takes the same steps alone and in a batch.
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashSet;
+use opentelemetry::KeyValue;
+use prost::Message;
+use tonic::{Request, Response, Status};
+
+use super::{
+    caller::Caller,
+    replies::{self, Holds},
+    requests::{self, Call},
+};
+use crate::{
+    budget::{Budget, Hold},
+    coordinator::{Coordinator, Outcome},
+    domain::{Answer, Command, Grant, Key, Reason, Refusal, limits},
+    proto::{
+        self, MAX_BATCH_CALLS, MAX_MESSAGE_BYTES, batch_call, batch_result,
+        idempotency_service_server::IdempotencyService,
+    },
+    store::SMALL_RESPONSE_BYTES,
+    telemetry::{BeginOutcome, OperationSeries, Telemetry},
+};
+
+/// Stored responses that have been encoded for a caller and not yet sent.
+const REPLY_BYTES: usize = 32 << 20;
+
+/// Room in a batch's reply for any result that can't be swapped for an error.
+const RESULT_BYTES: usize = limits::CHECKPOINT_BYTES + limits::REASON_BYTES + 128;
+
+pub struct Idempotency {
+    coordinator: Arc<Coordinator>,
+    telemetry: Arc<Telemetry>,
+    replies: Budget,
+}
+
+/// What it takes to turn a batched call's answer into its result.
+enum Expecting {
+    Begin,
+    Complete,
+    Fail,
+    Extend,
+    Lookup(Box<Key>),
+}
+
+impl Expecting {
+    fn result(self, answer: Answer) -> Result<batch_result::Result, Refusal> {
+        use batch_result::Result as As;
+        match self {
+            Self::Begin => replies::begin(answer).map(As::Begin),
+            Self::Complete => replies::complete(answer).map(As::Complete),
+            Self::Fail => replies::fail(answer).map(As::Fail),
+            Self::Extend => replies::extend(answer).map(As::Extend),
+            Self::Lookup(key) => replies::lookup(*key, answer).map(As::Lookup),
+        }
+    }
+}
+
+fn batched(call: proto::BatchCall) -> Result<(Call, Expecting), Refusal> {
+    use batch_call::Call as Of;
+    let empty = "the call is empty; set one of begin, complete, fail, extend and lookup";
+    Ok(match call.call.ok_or_else(|| Refusal::invalid(empty))? {
+        Of::Begin(request) => match requests::begin(request)? {
+            (call, Duration::ZERO) => (call, Expecting::Begin),
+            _ => {
+                return Err(Refusal::invalid(
+                    "wait is refused in a batch; send this Begin alone",
+                ));
+            }
+        },
+        Of::Complete(request) => (requests::complete(request)?, Expecting::Complete),
+        Of::Fail(request) => (requests::fail(request)?, Expecting::Fail),
+        Of::Extend(request) => (requests::extend(request)?, Expecting::Extend),
+        Of::Lookup(request) => {
+            let call = requests::lookup(request)?;
+            let key = Box::new(call.0.clone());
+            (call, Expecting::Lookup(key))
+        }
+    })
+}
+
+/// Counts the outcome, and returns its name if it is a Begin's.
+fn count(series: &OperationSeries, outcome: &Outcome) -> Option<&'static str> {
+    let began = match outcome {
+        Ok(Answer::Acquired { grant, .. }) => match grant {
+            Grant::Fresh => BeginOutcome::Miss,
+            Grant::Takeover => BeginOutcome::Takeover,
+            Grant::Resend => BeginOutcome::Resend,
+        },
+        Ok(Answer::Replay(_)) => BeginOutcome::Hit,
+        Ok(Answer::Conflict) => BeginOutcome::Conflict,
+        Ok(Answer::InProgress { .. }) => BeginOutcome::InProgress,
+        Ok(Answer::InDoubt(_)) => BeginOutcome::InDoubt,
+        Ok(Answer::Ended {
+            state,
+            changed: true,
+            ..
+        }) => {
+            series.finished(*state);
+            return None;
+        }
+        Err(refusal) if refusal.reason == Reason::LeaseLost => {
+            series.lost_leases.increment(1);
+            return None;
+        }
+        _ => return None,
+    };
+    series.began(began);
+    Some(began.name())
+}
+
+fn with_holds<T>(message: T, holds: Vec<Hold>) -> Response<T> {
+    let mut response = Response::new(message);
+    if !holds.is_empty() {
+        response.extensions_mut().insert(Holds {
+            _holds: Arc::new(holds),
+        });
+    }
+    response
+}
+
+impl Idempotency {
+    pub fn new(coordinator: Arc<Coordinator>, telemetry: Arc<Telemetry>) -> Self {
+        Self {
+            coordinator,
+            telemetry,
+            replies: Budget::new(REPLY_BYTES),
+        }
+    }
+
+    fn admit(&self, caller: &Caller, key: &Key) -> Result<Arc<OperationSeries>, Refusal> {
+        caller.authorize(&key.namespace)?;
+        Ok(self
+            .telemetry
+            .metrics
+            .operation(&key.namespace, &key.operation))
+    }
+
+    /// Only answers that wrote nothing are large, so refusing one loses nothing.
+    fn make_room(&self, answer: Answer, holds: &mut Vec<Hold>) -> Outcome {
+        if let Answer::Replay(record) | Answer::Found { record, .. } = &answer
+            && record.response.len() > SMALL_RESPONSE_BYTES
+        {
+            let hold = self.replies.hold(record.response.len());
+            holds.push(hold.ok_or_else(|| Refusal::overloaded("large replies under way"))?);
+        }
+        Ok(answer)
+    }
+
+    async fn alone<T>(
+        &self,
+        caller: Caller,
+        (key, command): Call,
+        wait: Duration,
+        reply: impl FnOnce(Answer) -> Result<T, Refusal>,
+    ) -> Result<Response<T>, Status> {
+        let series = self.admit(&caller, &key)?;
+        caller.trace.annotate(|| {
+            [
+                KeyValue::new("onceward.namespace", key.namespace.clone()),
+                KeyValue::new("onceward.operation", key.operation.clone()),
+            ]
+        });
+        let context = caller.context(wait);
+        let outcome = if wait.is_zero() {
+            self.coordinator.call(key, command, &context).await
+        } else {
+            let until = caller.end_of_wait(wait);
+            Box::pin(
+                self.coordinator
+                    .begin_waiting(key, command, until, &context),
+            )
+            .await
+        };
+        let mut holds = Vec::new();
+        let outcome = outcome.and_then(|answer| self.make_room(answer, &mut holds));
+        let name = count(&series, &outcome).or(match &outcome {
+            Ok(Answer::Ended { state, .. } | Answer::Found { state, .. }) => Some(state.name()),
+            Ok(_) => None,
+            Err(refusal) => Some(refusal.reason.name()),
+        });
+        if let Some(name) = name {
+            caller
+                .trace
+                .annotate(|| [KeyValue::new("onceward.outcome", name)]);
+        }
+        Ok(with_holds(reply(outcome?)?, holds))
+    }
+
+    fn refused_in_batch(&self, refusal: Refusal) -> proto::BatchResult {
+        match refusal.reason {
+            Reason::Overloaded => self.telemetry.metrics.overloaded_calls.increment(1),
+            Reason::StoreUnavailable => self.telemetry.metrics.unavailable_calls.increment(1),
+            _ => {}
+        }
+        proto::BatchResult {
+            result: Some(batch_result::Result::Error(refusal.into())),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl IdempotencyService for Idempotency {
+    async fn begin(
+        &self,
+        request: Request<proto::BeginRequest>,
+    ) -> Result<Response<proto::BeginResponse>, Status> {
+        let (caller, request) = Caller::of(request);
+        let (call, wait) = requests::begin(request)?;
+        self.alone(caller, call, wait, replies::begin).await
+    }
+
+    async fn complete(
+        &self,
+        request: Request<proto::CompleteRequest>,
+    ) -> Result<Response<proto::CompleteResponse>, Status> {
+        let (caller, request) = Caller::of(request);
+        let call = requests::complete(request)?;
+        self.alone(caller, call, Duration::ZERO, replies::complete)
+            .await
+    }
+
+    async fn fail(
+        &self,
+        request: Request<proto::FailRequest>,
+    ) -> Result<Response<proto::FailResponse>, Status> {
+        let (caller, request) = Caller::of(request);
+        let call = requests::fail(request)?;
+        self.alone(caller, call, Duration::ZERO, replies::fail)
+            .await
+    }
+
+    async fn extend(
+        &self,
+        request: Request<proto::ExtendRequest>,
+    ) -> Result<Response<proto::ExtendResponse>, Status> {
+        let (caller, request) = Caller::of(request);
+        let call = requests::extend(request)?;
+        self.alone(caller, call, Duration::ZERO, replies::extend)
+            .await
+    }
+
+    async fn lookup(
+        &self,
+        request: Request<proto::LookupRequest>,
+    ) -> Result<Response<proto::LookupResponse>, Status> {
+        let (caller, request) = Caller::of(request);
+        let call = requests::lookup(request)?;
+        let key = call.0.clone();
+        self.alone(caller, call, Duration::ZERO, |answer| {
+            replies::lookup(key, answer)
+        })
+        .await
+    }
+
+    async fn batch(
+        &self,
+        request: Request<proto::BatchRequest>,
+    ) -> Result<Response<proto::BatchResponse>, Status> {
+        let (caller, proto::BatchRequest { calls }) = Caller::of(request);
+        let size = calls.len();
+        if size > MAX_BATCH_CALLS {
+            let rule = format!("calls holds {size} calls; send at most {MAX_BATCH_CALLS} at once");
+            return Err(Refusal::invalid(rule).into());
+        }
+        caller
+            .trace
+            .annotate(|| [KeyValue::new("onceward.batch.size", size as i64)]);
+
+        let mut results = vec![proto::BatchResult::default(); size];
+        let mut pending: Vec<_> = std::iter::repeat_with(|| None).take(size).collect();
+        let mut admitted = Vec::with_capacity(size);
+        let mut begun = HashSet::default();
+        for (index, call) in calls.into_iter().enumerate() {
+            let admit = batched(call).and_then(|((key, command), expecting)| {
+                let series = self.admit(&caller, &key)?;
+                // The second would be answered as a resend, and both would get to work.
+                if let Command::Begin(begin) = &command
+                    && !begun.insert((key.hash, begin.attempt_id))
+                {
+                    return Err(Refusal::invalid(
+                        "attempt_id is that of an earlier Begin of this key in the batch; make a new one",
+                    ));
+                }
+                pending[index] = Some((series, expecting));
+                admitted.push((index, key, command));
+                Ok(())
+            });
+            if let Err(refusal) = admit {
+                results[index] = self.refused_in_batch(refusal);
+            }
+        }
+
+        let mut answers = self
+            .coordinator
+            .submit(admitted.into_iter(), &caller.context(Duration::ZERO));
+        let mut room = MAX_MESSAGE_BYTES - size * RESULT_BYTES;
+        let mut holds = Vec::new();
+        while let Some((index, outcome)) = answers.next().await {
+            let Some((series, expecting)) = pending[index].take() else {
+                continue;
+            };
+            room += RESULT_BYTES;
+            let outcome = outcome.and_then(|answer| {
+                if replies::most_bytes(&answer) > room {
+                    let remedy = "the reply would pass 4 MiB; send this call alone";
+                    return Err(Reason::ReplyTooLarge.because(remedy));
+                }
+                self.make_room(answer, &mut holds)
+            });
+            count(&series, &outcome);
+            results[index] = match outcome.and_then(|answer| expecting.result(answer)) {
+                Ok(result) => proto::BatchResult {
+                    result: Some(result),
+                },
+                Err(refusal) => self.refused_in_batch(refusal),
+            };
+            room = room.saturating_sub(results[index].encoded_len() + 8);
+        }
+        for unanswered in results.iter_mut().filter(|result| result.result.is_none()) {
+            *unanswered = self.refused_in_batch(Refusal::store_unavailable());
+        }
+        Ok(with_holds(proto::BatchResponse { results }, holds))
+    }
+}

@@ -1,0 +1,174 @@
+//! Connect's unary protocol with JSON, translated to and from the gRPC that the services speak.
+
+use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full};
+use prost::Message;
+use prost_reflect::{DeserializeOptions, DynamicMessage, FieldDescriptor, Kind, MessageDescriptor};
+use serde_json::json;
+use serde_path_to_error::{Path, Segment, Track};
+use tonic::{Code, Status, body::Body};
+
+use super::{body::GRPC_PREFIX_BYTES, errors, shape};
+use crate::domain::Refusal;
+
+const MAX_QUOTED_CHARS: usize = 80;
+
+/// Unlike Connect, this refuses unknown fields: a misspelt `fingerprint` must not pass silently.
+pub fn parse(text: &[u8], descriptor: &MessageDescriptor) -> Result<DynamicMessage, Refusal> {
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    shape::check_json(text)?;
+    let mut json = serde_json::Deserializer::from_slice(text);
+    let parsed = DynamicMessage::deserialize(descriptor.clone(), &mut json);
+    parsed
+        .and_then(|message| json.end().map(|()| message))
+        .map_err(|error| explain(&error, text, descriptor))
+}
+
+/// In our own words, because serde's quote the value.
+fn explain(error: &serde_json::Error, text: &[u8], descriptor: &MessageDescriptor) -> Refusal {
+    if !error.is_data() {
+        return Refusal::invalid(format!("the body is not valid JSON: {error}"));
+    }
+    // Only a request that failed pays for tracking the path.
+    let mut track = Track::new();
+    let mut json = serde_json::Deserializer::from_slice(text);
+    let tracked = serde_path_to_error::Deserializer::new(&mut json, &mut track);
+    let options = DeserializeOptions::new();
+    DynamicMessage::deserialize_with_options(descriptor.clone(), tracked, &options).ok();
+    let path = track.path();
+    let (message, field) = follow(&path, descriptor);
+    let place = clip(&path.to_string());
+    let cause = error.to_string();
+    Refusal::invalid(
+        if let Some(rest) = cause.strip_prefix("unrecognized field name '") {
+            let name = clip(rest.rsplit_once('\'').map_or(rest, |(name, _)| name));
+            let known: Vec<_> = message.fields().map(|f| f.json_name().to_owned()).collect();
+            format!(
+                "unknown field `{name}`; {} has {}",
+                message.name(),
+                known.join(", ")
+            )
+        } else if cause.starts_with("multiple fields provided for oneof") {
+            format!("{place} may hold only one call")
+        } else if let Some(field) = field {
+            format!("{place} must be {}", expectation(&field, &path))
+        } else {
+            "the body must be a JSON object".to_owned()
+        },
+    )
+}
+
+fn clip(text: &str) -> String {
+    text.escape_debug().take(MAX_QUOTED_CHARS).collect()
+}
+
+/// The innermost message on the path, and the last field.
+fn follow(path: &Path, root: &MessageDescriptor) -> (MessageDescriptor, Option<FieldDescriptor>) {
+    let (mut message, mut last) = (root.clone(), None);
+    for segment in path {
+        let Segment::Map { key } = segment else {
+            continue;
+        };
+        let field = message
+            .get_field_by_json_name(key)
+            .or_else(|| message.get_field_by_name(key));
+        let Some(field) = field else { break };
+        let inner = field
+            .kind()
+            .as_message()
+            .filter(|_| !field.is_map())
+            .cloned();
+        last = Some(field);
+        let Some(inner) = inner else { break };
+        message = inner;
+    }
+    (message, last)
+}
+
+fn expectation(field: &FieldDescriptor, path: &Path) -> String {
+    let is_element = matches!(path.iter().next_back(), Some(Segment::Seq { .. }));
+    match field.kind() {
+        _ if field.is_map() => "text: labels are an object of strings",
+        _ if field.is_list() && !is_element => "an array",
+        Kind::String if field.name() == "json_payload" => "a string that holds the JSON text",
+        Kind::String => "a string",
+        Kind::Bytes => "a base64 string",
+        Kind::Bool => "true or false",
+        Kind::Enum(values) => {
+            let names: Vec<_> = values
+                .values()
+                .skip(1)
+                .map(|v| v.name().to_owned())
+                .collect();
+            return format!("one of {}", names.join(", "));
+        }
+        Kind::Message(inner) if inner.name() == "Duration" => r#"seconds, such as "30s" or "1.5s""#,
+        Kind::Message(inner) if inner.name() == "Timestamp" => {
+            r#"a time such as "2030-01-31T12:00:00Z""#
+        }
+        Kind::Message(_) => "an object",
+        _ => "a whole number in range",
+    }
+    .to_owned()
+}
+
+/// Turns the body of a successful gRPC reply into JSON.
+pub async fn reply(grpc: Body, descriptor: &MessageDescriptor) -> Result<Response<Body>, Status> {
+    let collected = grpc.collect().await?;
+    let status = collected.trailers().and_then(Status::from_header_map);
+    if let Some(status) = status.filter(|status| status.code() != Code::Ok) {
+        return Err(status);
+    }
+    let frame = collected.to_bytes();
+    let message = frame.slice(GRPC_PREFIX_BYTES.min(frame.len())..);
+    let message = DynamicMessage::decode(descriptor.clone(), message).ok();
+    let text = message.and_then(|message| serde_json::to_vec(&message).ok());
+    let text = text.ok_or_else(|| Status::internal("the reply has no JSON form"))?;
+    Ok(response(StatusCode::OK, text.into()))
+}
+
+pub fn error(status: &Status) -> Response<Body> {
+    let names = errors::names(status.code());
+    let details = tonic_types::Status::decode(status.details())
+        .unwrap_or_default()
+        .details;
+    let details = details.iter().map(|detail| {
+        let name = detail.type_url.rsplit('/').next();
+        json!({"type": name, "value": BASE64_STANDARD_NO_PAD.encode(&detail.value)})
+    });
+    let body = json!({
+        "code": names.connect,
+        "message": status.message(),
+        "details": details.collect::<Vec<_>>(),
+    });
+    let http_status = StatusCode::from_u16(names.http_status).unwrap_or_default();
+    let mut response = response(http_status, body.to_string().into());
+    let headers = response.headers_mut();
+    let metadata = status.metadata().as_ref().iter();
+    let reasons = metadata.filter(|(name, _)| *name == crate::proto::REASON_HEADER);
+    headers.extend(reasons.map(|(name, value)| (name.clone(), value.clone())));
+    if status.code() == Code::Unauthenticated {
+        headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response
+}
+
+fn response(status: StatusCode, text: Bytes) -> Response<Body> {
+    let length = text.len();
+    let mut response = Response::new(Body::new(Full::new(text)));
+    *response.status_mut() = status;
+    response.headers_mut().extend([
+        (
+            header::CONTENT_TYPE,
+            HeaderValue::from_static("application/json"),
+        ),
+        (header::CONTENT_LENGTH, length.into()),
+        (
+            header::X_CONTENT_TYPE_OPTIONS,
+            HeaderValue::from_static("nosniff"),
+        ),
+    ]);
+    response
+}

@@ -1,0 +1,41 @@
+//! The RPCs that the API's descriptors define, by path.
+
+use std::sync::LazyLock;
+
+use foldhash::HashMap;
+use prost_reflect::{DescriptorPool, MessageDescriptor};
+
+use crate::proto::DESCRIPTORS;
+
+pub struct Method {
+    /// `package.Service/Method`.
+    pub full_name: String,
+    pub name: String,
+    pub is_admin: bool,
+    pub input: MessageDescriptor,
+    pub output: MessageDescriptor,
+}
+
+static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
+    let pool = DescriptorPool::decode(DESCRIPTORS).expect("the build wrote valid descriptors");
+    let mut methods = HashMap::default();
+    for service in pool.services() {
+        for method in service.methods() {
+            let method = Method {
+                full_name: format!("{}/{}", service.full_name(), method.name()),
+                name: method.name().to_owned(),
+                is_admin: service.name() == "AdminService",
+                input: method.input(),
+                output: method.output(),
+            };
+            methods.insert(format!("/{}", method.full_name), method);
+        }
+    }
+    methods
+});
+
+impl Method {
+    pub fn at(path: &str) -> Option<&'static Self> {
+        METHODS.get(path)
+    }
+}

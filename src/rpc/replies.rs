@@ -1,0 +1,161 @@
+//! Turns answers into the API's messages.
+
+use std::{sync::Arc, time::Duration};
+
+use prost::Message;
+
+use crate::{
+    budget::Hold,
+    domain::{Answer, Key, Record, Refusal, State, Time},
+    proto::{self, KeyState, begin_response::Outcome},
+};
+
+/// A reply's shares of the memory budget. The gateway keeps them until the reply has been sent.
+#[derive(Clone)]
+pub struct Holds {
+    pub _holds: Arc<Vec<Hold>>,
+}
+
+/// For an answer that `decide` never gives to the command in question.
+pub fn mismatch<T>() -> Result<T, Refusal> {
+    tracing::error!("a command got another command's kind of answer");
+    Err(Refusal::store_unavailable())
+}
+
+pub fn begin(answer: Answer) -> Result<proto::BeginResponse, Refusal> {
+    const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(1);
+    let outcome = match answer {
+        Answer::Acquired { record, lease, .. } => Outcome::Acquired(proto::Acquired {
+            attempt_id: record.attempt.id.to_string(),
+            attempt_number: record.attempt.number,
+            fencing_token: record.attempt.fencing_token.unsigned_abs(),
+            lease: duration(lease),
+            checkpoint: record.checkpoint.clone(),
+            recovering: record.attempt.recovering,
+        }),
+        Answer::Replay(record) => Outcome::Replay(proto::Replay {
+            state: state(record.state).into(),
+            response: response(&record)?,
+            reason: record.reason.clone(),
+        }),
+        Answer::Conflict => Outcome::Conflict(proto::Conflict {}),
+        Answer::InProgress { lease_left, .. } => Outcome::InProgress(proto::InProgress {
+            retry_after: duration(lease_left.min(LONGEST_RETRY_AFTER)),
+        }),
+        Answer::InDoubt(record) => Outcome::InDoubt(proto::InDoubt {
+            attempt_number: record.attempt.number,
+            checkpoint: record.checkpoint.clone(),
+            reason: record.reason.clone(),
+        }),
+        _ => return mismatch(),
+    };
+    Ok(proto::BeginResponse {
+        outcome: Some(outcome),
+    })
+}
+
+pub fn complete(answer: Answer) -> Result<proto::CompleteResponse, Refusal> {
+    let Answer::Ended { due_at, .. } = answer else {
+        return mismatch();
+    };
+    Ok(proto::CompleteResponse {
+        expire_time: timestamp(due_at),
+    })
+}
+
+pub fn fail(answer: Answer) -> Result<proto::FailResponse, Refusal> {
+    let Answer::Ended { state: ended, .. } = answer else {
+        return mismatch();
+    };
+    Ok(proto::FailResponse {
+        state: state(ended).into(),
+    })
+}
+
+pub fn extend(answer: Answer) -> Result<proto::ExtendResponse, Refusal> {
+    let Answer::Extended { lease } = answer else {
+        return mismatch();
+    };
+    Ok(proto::ExtendResponse {
+        lease: duration(lease),
+    })
+}
+
+pub fn lookup(key: Key, answer: Answer) -> Result<proto::LookupResponse, Refusal> {
+    let record = match answer {
+        Answer::Absent => None,
+        Answer::Found { record, state } => Some(proto::KeyRecord {
+            response: response(&record)?,
+            ..summary(key, &record, state)
+        }),
+        _ => return mismatch(),
+    };
+    Ok(proto::LookupResponse { record })
+}
+
+/// The record without its response.
+pub fn summary(key: Key, record: &Record, seen_as: State) -> proto::KeyRecord {
+    let due_at = timestamp(record.due_at);
+    proto::KeyRecord {
+        id: Some(proto::KeyId {
+            namespace: key.namespace,
+            tenant: key.tenant,
+            operation: key.operation,
+            key: key.key,
+        }),
+        state: state(seen_as).into(),
+        version: record.version.to_string(),
+        attempt_number: record.attempt.number,
+        fencing_token: record.attempt.fencing_token.unsigned_abs(),
+        labels: record.attempt.labels.clone(),
+        checkpoint: record.checkpoint.clone(),
+        response: None,
+        reason: record.reason.clone(),
+        create_time: timestamp(record.created_at),
+        update_time: timestamp(record.updated_at),
+        lease_end_time: due_at.filter(|_| seen_as.is_unfinished()),
+        expire_time: due_at.filter(|_| !seen_as.is_unfinished()),
+    }
+}
+
+fn response(record: &Record) -> Result<Option<proto::StoredResponse>, Refusal> {
+    let decode = || proto::StoredResponse::decode(record.response.clone());
+    record
+        .state
+        .is_final()
+        .then(decode)
+        .transpose()
+        .map_err(|_| {
+            tracing::error!("a stored response is corrupt");
+            Refusal::store_unavailable()
+        })
+}
+
+fn state(state: State) -> KeyState {
+    match state {
+        State::Running => KeyState::Running,
+        State::Completed => KeyState::Completed,
+        State::Failed => KeyState::Failed,
+        State::Released => KeyState::Released,
+        State::InDoubt => KeyState::InDoubt,
+    }
+}
+
+pub fn duration(duration: Duration) -> Option<prost_types::Duration> {
+    duration.try_into().ok()
+}
+
+fn timestamp(time: Time) -> Option<prost_types::Timestamp> {
+    Some((std::time::UNIX_EPOCH + time.since(Time(0))).into())
+}
+
+/// An upper bound on the encoded size of a replay or a lookup. Zero for the answers that are small.
+pub fn most_bytes(answer: &Answer) -> usize {
+    const ID_AND_TIMES_BYTES: usize = 1024;
+    match answer {
+        Answer::Replay(record) | Answer::Found { record, .. } => {
+            record.size_bytes() + ID_AND_TIMES_BYTES
+        }
+        _ => 0,
+    }
+}

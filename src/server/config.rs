@@ -1,0 +1,115 @@
+//! The flags of `onceward serve`.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, builder::BoolishValueParser, value_parser};
+
+#[derive(Args, Clone)]
+pub struct Database {
+    /// Where keys are stored: sqlite://PATH or postgres://USER:PASSWORD@HOST/DATABASE
+    #[arg(
+        long,
+        env = "ONCEWARD_DATABASE_URL",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    #[arg(default_value = "sqlite://onceward.db")]
+    pub database_url: String,
+}
+
+#[derive(Args, Clone)]
+pub struct Config {
+    #[command(flatten)]
+    pub database: Database,
+
+    /// Wait for the schema instead of applying migrations
+    #[arg(long, env = "ONCEWARD_NO_MIGRATE", value_parser = BoolishValueParser::new())]
+    pub no_migrate: bool,
+
+    /// Concurrent database writes [default: what suits the engine]
+    #[arg(long, env = "ONCEWARD_WRITERS", value_name = "N", value_parser = value_parser!(u8).range(1..=16))]
+    pub writers: Option<u8>,
+
+    /// The address for gRPC and JSON
+    #[arg(
+        long,
+        env = "ONCEWARD_LISTEN",
+        value_name = "HOST:PORT",
+        default_value = "127.0.0.1:50051"
+    )]
+    pub listen: String,
+
+    /// The address for /metrics, /livez and /readyz
+    #[arg(
+        long,
+        env = "ONCEWARD_METRICS_LISTEN",
+        value_name = "HOST:PORT",
+        default_value = "127.0.0.1:9464"
+    )]
+    pub metrics_listen: String,
+
+    /// The tokens that may call, as written by `onceward token create`
+    #[arg(long, env = "ONCEWARD_AUTH_FILE", value_name = "FILE")]
+    pub auth_file: Option<PathBuf>,
+
+    /// Serve a non-loopback address without an auth file, so that anybody can read and change any key
+    #[arg(long, env = "ONCEWARD_INSECURE_NO_AUTH", value_parser = BoolishValueParser::new())]
+    pub insecure_no_auth: bool,
+
+    /// Serve TLS with this PEM certificate chain
+    #[arg(
+        long,
+        env = "ONCEWARD_TLS_CERT",
+        value_name = "FILE",
+        requires = "tls_key"
+    )]
+    pub tls_cert: Option<PathBuf>,
+
+    /// The certificate's PEM private key
+    #[arg(
+        long,
+        env = "ONCEWARD_TLS_KEY",
+        value_name = "FILE",
+        requires = "tls_cert"
+    )]
+    pub tls_key: Option<PathBuf>,
+
+    /// Require client certificates signed by one of these PEM certificates
+    #[arg(
+        long,
+        env = "ONCEWARD_TLS_CLIENT_CA",
+        value_name = "FILE",
+        requires = "tls_cert"
+    )]
+    pub tls_client_ca: Option<PathBuf>,
+
+    /// Ask callers to reconnect after about this long, so that new replicas get traffic
+    #[arg(long, env = "ONCEWARD_MAX_CONNECTION_AGE", value_name = "DURATION")]
+    #[arg(default_value = "5m", value_parser = positive_duration)]
+    pub max_connection_age: Duration,
+
+    /// After SIGTERM, keep serving this long while not ready, so that load balancers can react
+    #[arg(long, env = "ONCEWARD_SHUTDOWN_DELAY", value_name = "DURATION")]
+    #[arg(default_value = "0s", value_parser = duration)]
+    pub shutdown_delay: Duration,
+
+    /// After the delay, the most time to spend on calls under way
+    #[arg(long, env = "ONCEWARD_SHUTDOWN_TIMEOUT", value_name = "DURATION")]
+    #[arg(default_value = "20s", value_parser = positive_duration)]
+    pub shutdown_timeout: Duration,
+}
+
+/// Such as `500ms`, `30s` or `1h 30m`.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= Duration::from_hours(24 * 3650) => Ok(duration),
+        Ok(_) => Err("it must be at most 10 years".to_owned()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|d| !d.is_zero())
+        .ok_or_else(|| "it must be more than zero".to_owned())
+}

@@ -1,0 +1,216 @@
+//! Puts the service together, starts it and stops it.
+
+pub mod config;
+pub(crate) mod listener;
+mod probes;
+mod tls;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow, ensure};
+use metrics::Gauge;
+use tokio::{
+    task::JoinSet,
+    time::{interval, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+
+pub use self::config::Config;
+use self::{listener::Listener, probes::Probes};
+use crate::{
+    auth::{self, Principal},
+    coordinator::{Coordinator, Health, Settings, Tasks},
+    reload,
+    rpc::{Access, Gateway},
+    store::{self, StoreError},
+    telemetry::Telemetry,
+};
+
+const MAX_CONNECTIONS: usize = 4096;
+const MAX_PROBE_CONNECTIONS: usize = 128;
+
+/// How long start-up waits to hear from the database before it serves, as not ready, without it.
+const FIRST_CONTACT: Duration = Duration::from_secs(10);
+
+/// A running server. Dropping it stops it at once.
+pub struct Server {
+    pub address: SocketAddr,
+    pub metrics_address: SocketAddr,
+    config: Config,
+    telemetry: Arc<Telemetry>,
+    coordinator: Arc<Coordinator>,
+    coordinator_tasks: Tasks,
+    probes: Arc<Probes>,
+    drain: CancellationToken,
+    api: JoinSet<()>,
+    _background: JoinSet<()>,
+}
+
+impl Server {
+    /// Fails on anything that waiting won't mend. A database that is merely away is retried.
+    pub async fn start(config: Config, telemetry: Telemetry) -> Result<Self> {
+        let telemetry = Arc::new(telemetry);
+        let metrics = &telemetry.metrics;
+        let store = store::open(&config.database.database_url)?;
+        let tls = tls::load(&config, || metrics.reload_failing("tls")).await?;
+        let api_address = listener::resolve("--listen", &config.listen).await?;
+        let access = access(&config, api_address, &telemetry).await?;
+        let api_socket = listener::bind("--listen", api_address)?;
+        let probe_address = listener::resolve("--metrics-listen", &config.metrics_listen).await?;
+        let probe_socket = listener::bind("--metrics-listen", probe_address)?;
+        let (address, metrics_address) = (api_socket.local_addr()?, probe_socket.local_addr()?);
+
+        let settings = Settings {
+            writers: config.writers.map(usize::from),
+            migrate: !config.no_migrate,
+        };
+        let (coordinator, coordinator_tasks) =
+            Coordinator::start(store, settings, telemetry.clone());
+        let (reporter, health_service) = tonic_health::server::health_reporter();
+        let probes = Arc::new(Probes::new(reporter, telemetry.clone()).await);
+
+        let mut background = JoinSet::new();
+        background.spawn(fold_samples(telemetry.clone()));
+        let probe_listener = Listener {
+            socket: probe_socket,
+            tls: None,
+            max_connections: MAX_PROBE_CONNECTIONS,
+            max_age: config.max_connection_age,
+            connections: Gauge::noop(),
+        };
+        let answer_probe = {
+            let probes = probes.clone();
+            move |request: http::Request<_>| std::future::ready(probes.answer(request.uri().path()))
+        };
+        background.spawn(probe_listener.serve(answer_probe, CancellationToken::new()));
+
+        let mut health = coordinator.health();
+        let contact = health.wait_for(|health| !matches!(health, Health::Starting));
+        timeout(FIRST_CONTACT, contact).await.ok();
+        let first_health = health.borrow().clone();
+        follow(&probes, first_health).await?;
+
+        let routes = Routes::new(health_service);
+        let gateway = Arc::new(Gateway::new(
+            coordinator.clone(),
+            access,
+            routes,
+            telemetry.clone(),
+        )?);
+        let api_listener = Listener {
+            socket: api_socket,
+            tls,
+            max_connections: MAX_CONNECTIONS,
+            max_age: config.max_connection_age,
+            connections: metrics.connections.clone(),
+        };
+        let drain = CancellationToken::new();
+        let mut api = JoinSet::new();
+        api.spawn(api_listener.serve(
+            move |request| gateway.clone().handle(request),
+            drain.clone(),
+        ));
+        Ok(Self {
+            address,
+            metrics_address,
+            config,
+            telemetry,
+            coordinator,
+            coordinator_tasks,
+            probes,
+            drain,
+            api,
+            _background: background,
+        })
+    }
+
+    /// Serves until `shutdown`, then stops in order: not ready, pause, answer waiters, drain, flush.
+    pub async fn run(mut self, shutdown: impl Future<Output = ()>) -> Result<()> {
+        let mut health = self.coordinator.health();
+        let follow_health = async {
+            loop {
+                let current = health.borrow_and_update().clone();
+                follow(&self.probes, current).await?;
+                health.changed().await?;
+            }
+        };
+        tokio::select! {
+            failed = follow_health => return failed,
+            () = shutdown => tracing::info!("stopping"),
+        }
+        self.probes.set_ready(false).await;
+        sleep(self.config.shutdown_delay).await;
+
+        self.coordinator.dismiss_waiters();
+        self.probes.end_watches().await;
+        self.drain.cancel();
+        // A caller that never hangs up must leave time to write what is queued.
+        let limit = self.config.shutdown_timeout;
+        let stop = async {
+            if timeout(limit / 4 * 3, self.api.join_next()).await.is_err() {
+                tracing::warn!("closing connections that did not drain in time");
+                self.api.shutdown().await;
+            }
+            tokio::join!(
+                self.coordinator_tasks.flush(),
+                self.telemetry.traces.flush()
+            );
+        };
+        if timeout(limit, stop).await.is_err() {
+            tracing::warn!("stopped before all queued calls were written; none was acknowledged");
+        }
+        Ok(())
+    }
+}
+
+async fn follow(probes: &Probes, health: Health) -> Result<()> {
+    if let Health::Failed(error) = health {
+        return Err(unusable(&error));
+    }
+    probes.set_ready(matches!(health, Health::Up)).await;
+    Ok(())
+}
+
+fn unusable(error: &StoreError) -> anyhow::Error {
+    anyhow!("cannot use the database: {error}")
+}
+
+/// Applies the migrations, and does nothing else.
+pub async fn migrate(database: &config::Database) -> Result<()> {
+    let store = store::open(&database.database_url)?;
+    store
+        .prepare(true)
+        .await
+        .map_err(|error| unusable(&error))?;
+    store.close().await;
+    Ok(())
+}
+
+async fn access(config: &Config, address: SocketAddr, telemetry: &Telemetry) -> Result<Access> {
+    let Some(path) = config.auth_file.clone() else {
+        ensure!(
+            address.ip().to_canonical().is_loopback() || config.insecure_no_auth,
+            "--listen {address} can be reached from other machines, so it needs --auth-file \
+             (see `onceward token create`), or --insecure-no-auth"
+        );
+        return Ok(Access::Open {
+            everybody: Arc::new(Principal::unrestricted()),
+            loopback_only: !config.insecure_no_auth,
+        });
+    };
+    let broken = telemetry.metrics.reload_failing("auth");
+    let paths = vec![path.clone()];
+    let parse = move |files: &[Vec<u8>]| auth::file::parse_at(&path, &files[0]);
+    reload::watch("the auth file", paths, broken, parse)
+        .await
+        .map(Access::Tokens)
+}
+
+async fn fold_samples(telemetry: Arc<Telemetry>) {
+    let mut ticks = interval(Duration::from_secs(1));
+    loop {
+        ticks.tick().await;
+        telemetry.metrics.fold_samples();
+    }
+}

@@ -1,0 +1,78 @@
+//! Connections with a deadline on every use.
+//!
+//! sqlx's pool pings a connection on each return, which is a second round trip for every write, and
+//! hangs on a silent server. Here a connection is kept only after a use that ended well.
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use sqlx::{ConnectOptions, Connection};
+use tokio::sync::Semaphore;
+
+use super::{Result, StoreError, WRITE_WINDOW};
+
+const TIMEOUT: Duration = WRITE_WINDOW.saturating_add(Duration::from_millis(250));
+
+pub struct Connections<C: Connection> {
+    options: C::Options,
+    slots: Semaphore,
+    idle: Mutex<Vec<C>>,
+    classify: fn(sqlx::Error) -> StoreError,
+}
+
+impl<C: Connection> Connections<C> {
+    pub fn new(options: C::Options, limit: usize, classify: fn(sqlx::Error) -> StoreError) -> Self {
+        Self {
+            options: options.disable_statement_logging(),
+            slots: Semaphore::new(limit),
+            idle: Mutex::default(),
+            classify,
+        }
+    }
+
+    /// A connection of the caller's own, for work that may take long.
+    pub async fn connect(&self) -> Result<C> {
+        let connected = tokio::time::timeout(TIMEOUT, C::connect_with(&self.options)).await;
+        connected.map_err(|_| silent())?.map_err(self.classify)
+    }
+
+    /// The `&'a ()` tells the compiler that `work` may borrow from its caller as well.
+    pub async fn run<'a, T>(
+        &self,
+        work: impl for<'c> FnOnce(&'c mut C, &'c &'a ()) -> BoxFuture<'c, sqlx::Result<T>>,
+    ) -> Result<T> {
+        let attempt = async {
+            let _slot = self.slots.acquire().await;
+            let idle = self.idle.lock().pop();
+            let mut connection = match idle {
+                Some(connection) => connection,
+                None => self.connect().await?,
+            };
+            let value = work(&mut connection, &&()).await.map_err(self.classify)?;
+            connection.shrink_buffers();
+            self.idle.lock().push(connection);
+            Ok(value)
+        };
+        let result = tokio::time::timeout(TIMEOUT, attempt).await;
+        let result = result.unwrap_or_else(|_| Err(silent()));
+        if let Err(StoreError::Unavailable(_)) = result {
+            // The others most likely lead to the same restarted, silent or demoted server.
+            self.idle.lock().clear();
+        }
+        result
+    }
+
+    pub async fn close(&self) {
+        let idle = std::mem::take(&mut *self.idle.lock());
+        for connection in idle {
+            if let Err(error) = connection.close().await {
+                tracing::debug!(%error, "a database connection closed badly");
+            }
+        }
+    }
+}
+
+fn silent() -> StoreError {
+    StoreError::Unavailable(format!("the database gave no answer within {TIMEOUT:?}"))
+}

@@ -1,0 +1,207 @@
+//! Every metric. Handles are made once, so that a call pays for an atomic add and no look-up.
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use metrics::{
+    Counter, Gauge, Histogram, counter, describe_counter, describe_gauge, describe_histogram,
+    gauge, histogram, with_local_recorder,
+};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
+use parking_lot::{Mutex, RwLock};
+
+use super::key_series::{KeySeries, OperationSeries};
+use crate::domain::Time;
+
+const SECONDS_BUCKETS: [f64; 15] = [
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0,
+];
+const ROWS_BUCKETS: [f64; 10] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
+
+#[derive(Clone, Copy, Debug)]
+pub enum StoreCall {
+    Load,
+    Write,
+    Poll,
+    Scan,
+    Count,
+    Sweep,
+}
+
+impl StoreCall {
+    const NAMES: [&str; 6] = ["load", "write", "poll", "scan", "count", "sweep"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+pub struct Metrics {
+    recorder: Arc<PrometheusRecorder>,
+    keys: RwLock<KeySeries>,
+    rpcs: Mutex<HashMap<(&'static str, &'static str), Histogram>>,
+    store_calls: [(Histogram, Counter); 6],
+    swept_keys: Counter,
+    sweep_errors: Counter,
+    last_sweep: Gauge,
+    pub write_rows: Histogram,
+    pub queued_calls: Gauge,
+    pub waiters: Gauge,
+    pub connections: Gauge,
+    pub store_up: Gauge,
+    pub replay_cache_hits: Counter,
+    pub overloaded_calls: Counter,
+    pub unavailable_calls: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let recorder = PrometheusBuilder::new()
+            .set_buckets(&SECONDS_BUCKETS)
+            .and_then(|b| b.set_buckets_for_metric(Matcher::Suffix("_rows".into()), &ROWS_BUCKETS))
+            .expect("the buckets are not empty")
+            .build_recorder();
+        let recorder = Arc::new(recorder);
+        with_local_recorder(&recorder.clone(), || {
+            describe();
+            gauge!("onceward_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+            let refused = |reason| counter!("onceward_unserved_calls_total", "reason" => reason);
+            Self {
+                recorder,
+                keys: RwLock::default(),
+                rpcs: Mutex::default(),
+                store_calls: StoreCall::NAMES.map(|call| {
+                    let duration = histogram!("onceward_store_duration_seconds", "call" => call);
+                    (
+                        duration,
+                        counter!("onceward_store_errors_total", "call" => call),
+                    )
+                }),
+                swept_keys: counter!("onceward_swept_keys_total"),
+                sweep_errors: counter!("onceward_sweep_errors_total"),
+                last_sweep: gauge!("onceward_last_sweep_timestamp_seconds"),
+                write_rows: histogram!("onceward_store_write_rows"),
+                queued_calls: gauge!("onceward_queued_calls"),
+                waiters: gauge!("onceward_waiters"),
+                connections: gauge!("onceward_connections"),
+                store_up: gauge!("onceward_store_up"),
+                replay_cache_hits: counter!("onceward_replay_cache_hits_total"),
+                overloaded_calls: refused("OVERLOADED"),
+                unavailable_calls: refused("STORE_UNAVAILABLE"),
+            }
+        })
+    }
+}
+
+fn describe() {
+    describe_counter!("onceward_begin_total", "Begins, by outcome.");
+    describe_counter!(
+        "onceward_finish_total",
+        "Completes and Fails that changed a key, by its new state."
+    );
+    describe_counter!("onceward_lost_leases_total", "Calls that got LEASE_LOST.");
+    describe_counter!(
+        "onceward_unserved_calls_total",
+        "Calls that got UNAVAILABLE, also inside a batch."
+    );
+    describe_counter!(
+        "onceward_replay_cache_hits_total",
+        "Begins answered from memory."
+    );
+    describe_counter!("onceward_store_errors_total", "Database calls that failed.");
+    describe_counter!(
+        "onceward_swept_keys_total",
+        "Expired keys that this replica deleted."
+    );
+    describe_counter!("onceward_sweep_errors_total", "Sweeps that failed.");
+    describe_gauge!(
+        "onceward_last_sweep_timestamp_seconds",
+        "When a sweep last succeeded."
+    );
+    describe_gauge!("onceward_keys_running", "Running keys in the database.");
+    describe_gauge!("onceward_keys_in_doubt", "Keys in doubt in the database.");
+    describe_gauge!(
+        "onceward_oldest_in_doubt_age_seconds",
+        "How long the oldest doubt has lasted."
+    );
+    describe_gauge!("onceward_queued_calls", "Calls waiting for a writer.");
+    describe_gauge!("onceward_waiters", "Begins waiting for a key to change.");
+    describe_gauge!("onceward_connections", "Open connections from callers.");
+    describe_gauge!(
+        "onceward_store_up",
+        "1 while the database answers and takes writes."
+    );
+    describe_gauge!(
+        "onceward_store_may_lose_writes",
+        "1 if the event could lose acknowledged writes."
+    );
+    describe_gauge!(
+        "onceward_reload_failing",
+        "1 while a changed file cannot be used."
+    );
+    describe_gauge!("onceward_build_info", "Always 1.");
+    describe_histogram!(
+        "onceward_rpc_duration_seconds",
+        "RPCs, as gRPC or JSON, waits included."
+    );
+    describe_histogram!("onceward_store_duration_seconds", "Database calls.");
+    describe_histogram!("onceward_store_write_rows", "Keys in one database write.");
+}
+
+impl Metrics {
+    fn register<T>(&self, make: impl FnOnce() -> T) -> T {
+        with_local_recorder(&self.recorder, make)
+    }
+
+    pub fn render(&self) -> String {
+        self.recorder.handle().render()
+    }
+
+    /// Histograms keep every sample until this or a scrape folds them.
+    pub fn fold_samples(&self) {
+        self.recorder.handle().run_upkeep();
+    }
+
+    pub fn operation(&self, namespace: &str, operation: &str) -> Arc<OperationSeries> {
+        let known = self.keys.read().find(namespace, operation);
+        known.unwrap_or_else(|| self.register(|| self.keys.write().add(namespace, operation)))
+    }
+
+    /// Takes each namespace's running keys, keys in doubt and oldest doubt. The others go to zero.
+    pub fn set_unfinished<'a>(&self, counts: impl Iterator<Item = (&'a str, u64, u64, Duration)>) {
+        self.register(|| self.keys.write().set_unfinished(counts));
+    }
+
+    pub fn rpc_ended(&self, method: &'static str, code: &'static str, elapsed: Duration) {
+        let make =
+            || histogram!("onceward_rpc_duration_seconds", "method" => method, "code" => code);
+        let mut rpcs = self.rpcs.lock();
+        rpcs.entry((method, code))
+            .or_insert_with(|| self.register(make))
+            .record(elapsed);
+    }
+
+    pub(super) fn store_call_ended(&self, call: StoreCall, elapsed: Duration, failed: bool) {
+        let (duration, errors) = &self.store_calls[call as usize];
+        duration.record(elapsed);
+        errors.increment(failed.into());
+    }
+
+    /// `None` for a sweep that failed.
+    pub fn sweep_ended(&self, swept: Option<usize>, now: Time) {
+        let Some(swept) = swept else {
+            return self.sweep_errors.increment(1);
+        };
+        self.swept_keys.increment(swept as u64);
+        self.last_sweep.set(now.since(Time(0)));
+    }
+
+    pub(super) fn set_may_lose_writes(&self, event: &'static str, may: bool) {
+        self.register(|| gauge!("onceward_store_may_lose_writes", "event" => event))
+            .set(u8::from(may));
+    }
+
+    pub fn reload_failing(&self, file: &'static str) -> Gauge {
+        self.register(|| gauge!("onceward_reload_failing", "file" => file))
+    }
+}
