@@ -97,7 +97,9 @@ async def test_a_slow_worker_keeps_its_result_if_nobody_took_over(case):
 
 
 @pytest.mark.parametrize(
-    "then", [returns("stale"), do("permanent", message="stale", details=None)], ids=["value", "error"]
+    "then",
+    [returns("stale"), do("permanent", message="stale", details=None)],
+    ids=["value", "error"],
 )
 async def test_a_stale_worker_does_not_overwrite_its_successor(case, then):
     gate, running = await start_and_lapse(case, then)

@@ -61,7 +61,9 @@ async def test_a_route_can_require_a_key(case):
     assert (await case.request("/http/required")).status == 201
 
 
-@pytest.mark.parametrize("vector", vectors("http_key"), ids=lambda vector: str(vector["lines"])[:20])
+@pytest.mark.parametrize(
+    "vector", vectors("http_key"), ids=lambda vector: str(vector["lines"])[:20]
+)
 async def test_the_key_header_is_read_as_the_vectors_say(case, vector):
     case.script(respond())
     reply = await case.request(headers={"Idempotency-Key": [v.encode() for v in vector["lines"]]})
@@ -123,7 +125,9 @@ async def test_the_fingerprint_is_as_the_vectors_say(case, vector):
     case.script(respond())
     body = base64.b64decode(vector["body_base64"])
     headers = {"Content-Type": vector["content_type"] or None}
-    reply = await case.request(vector["target"], method=vector["method"], body=body, headers=headers)
+    reply = await case.request(
+        vector["target"], method=vector["method"], body=body, headers=headers
+    )
     assert reply.status == 201 and case.steps[0]["body"] == body
     begin = case.calls["begin"][0]
     assert begin["fingerprint"] == vector["fingerprint"]

@@ -125,9 +125,15 @@ async def test_a_caller_that_cannot_decompress_gets_a_plain_replay(case):
 
     case.script(negotiate)
     first = await case.request(headers={"Accept-Encoding": "gzip"})
-    assert (gzip.decompress(first.body) if first.header("content-encoding") else first.body) == b"text"
+    assert (
+        gzip.decompress(first.body) if first.header("content-encoding") else first.body
+    ) == b"text"
     repeat = await case.request()
-    assert (repeat.body, repeat.header("content-encoding"), repeat.replayed) == (b"text", None, True)
+    assert (repeat.body, repeat.header("content-encoding"), repeat.replayed) == (
+        b"text",
+        None,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,8 @@ async def test_a_response_replays_in_every_integration(case, status, form):
 
     answer = respond(status, b"\x00\xff", b"\xfe\x80", headers=headers)
     async for way, reply in every_pair(case, "http", answer, ask):
-        assert (reply.status, reply.body, reply.replayed) == (status, b"\x00\xff\xfe\x80", True), way
+        assert (reply.status, reply.body, reply.replayed) == (status, b"\x00\xff\xfe\x80", True), (
+            way
+        )
         seen = [reply.header(name) for name in ("content-type", "link", "x-name")]
         assert seen == ["image/png", "<z>, <a>", "café"], way

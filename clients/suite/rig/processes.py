@@ -60,7 +60,7 @@ class Process:
 
     def port(self):
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (found := re.search(r"http://127\.0\.0\.1:(\d+)\D", self._stdout.read_text())):
+        while not (found := re.search(r"https?://127\.0\.0\.1:(\d+)\D", self._stdout.read_text())):
             if self.child.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{self.child.args} printed no address:\n{self.log()}")
             time.sleep(0.02)

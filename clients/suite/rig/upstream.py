@@ -18,7 +18,9 @@ class Handler(BaseHTTPRequestHandler):
             ("X-Case", self.headers["X-Case"]),
             ("X-Accept-Encoding", self.headers.get("Accept-Encoding", "")),
         ]
-        step = json.loads(exchange(self.server.suite_port, "POST", "/handle", seen, self.body()).body)
+        step = json.loads(
+            exchange(self.server.suite_port, "POST", "/handle", seen, self.body()).body
+        )
         self.close_connection = step["do"] == "throw" or step.get("then_throw", False)
         if step["do"] == "throw":
             return

@@ -1,0 +1,45 @@
+"""Runs work once for each idempotency key, guarded by the onceward service."""
+
+from ._attempt import Attempt, current_attempt
+from ._channel import Tls
+from ._client import AsyncClient, Client
+from ._codec import JSON, Codec
+from ._errors import (
+    Conflict,
+    InDoubt,
+    InProgress,
+    LeaseLost,
+    OncewardError,
+    Permanent,
+    Rejected,
+    ResultOmitted,
+    ResultUnreadable,
+    Retryable,
+    Unavailable,
+)
+from ._job import Job, Outcome
+from ._keys import new_key
+
+__all__ = [
+    "JSON",
+    "AsyncClient",
+    "Attempt",
+    "Client",
+    "Codec",
+    "Conflict",
+    "InDoubt",
+    "InProgress",
+    "Job",
+    "LeaseLost",
+    "OncewardError",
+    "Outcome",
+    "Permanent",
+    "Rejected",
+    "ResultOmitted",
+    "ResultUnreadable",
+    "Retryable",
+    "Tls",
+    "Unavailable",
+    "current_attempt",
+    "new_key",
+]

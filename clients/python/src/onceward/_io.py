@@ -1,0 +1,112 @@
+"""The two ways to wait for a call.
+
+The client's rules are written once, as coroutines. Given `Blocking` they never suspend, so `drive`
+runs them in the caller's thread, with no event loop.
+"""
+
+import asyncio
+import contextlib
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, TypeVar
+
+from ._errors import Unavailable
+from ._transport import Call, Transport
+
+T = TypeVar("T")
+FIRST_BACKOFF_SECONDS = 0.05
+MAX_BACKOFF_SECONDS = 1.0
+
+
+class Blocking:
+    @staticmethod
+    async def send(transport: Transport, call: Call) -> Any:
+        answered = threading.Lock()
+        answered.acquire()
+        call.notify = answered.release
+        transport.submit(call, may_block=True)
+        answered.acquire()
+        return call.result()
+
+    @staticmethod
+    async def sleep(seconds: float) -> None:
+        time.sleep(seconds)
+
+
+class Asyncio:
+    @staticmethod
+    async def send(transport: Transport, call: Call) -> Any:
+        inbox = _Inbox.of_running_loop()
+        answered = inbox.loop.create_future()
+        call.notify = partial(inbox.deliver, answered)
+        transport.submit(call, may_block=False)
+        await answered
+        return call.result()
+
+    @staticmethod
+    async def sleep(seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+
+Io = type[Blocking] | type[Asyncio]
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    coroutine.close()
+    raise RuntimeError("a blocking call tried to suspend")
+
+
+async def resend(io: Io, transport: Transport, call: Call, seconds: float) -> Any:
+    """Sends the call until the service answers it, starting no try after `seconds`."""
+    give_up = time.monotonic() + seconds
+    backoff = FIRST_BACKOFF_SECONDS
+    while True:
+        try:
+            return await io.send(transport, call)
+        except Unavailable:
+            pause = random.uniform(backoff / 2, backoff)
+            if time.monotonic() + pause > give_up:
+                raise
+        await io.sleep(pause)
+        backoff = min(backoff * 2, MAX_BACKOFF_SECONDS)
+
+
+class _Inbox:
+    """Wakes an event loop once for all the answers of a Batch."""
+
+    _local = threading.local()
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._answered: deque[asyncio.Future[None]] = deque()
+        self._woken = False
+
+    @classmethod
+    def of_running_loop(cls) -> "_Inbox":
+        loop = asyncio.get_running_loop()
+        inbox: _Inbox | None = getattr(cls._local, "inbox", None)
+        if inbox is None or inbox.loop is not loop:
+            inbox = cls._local.inbox = cls(loop)
+        return inbox
+
+    def deliver(self, future: asyncio.Future[None]) -> None:
+        self._answered.append(future)
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
+                self.loop.call_soon_threadsafe(self._drain)
+
+    def _drain(self) -> None:
+        self._woken = False
+        while self._answered:
+            if not (future := self._answered.popleft()).done():
+                future.set_result(None)

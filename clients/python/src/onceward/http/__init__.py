@@ -1,0 +1,7 @@
+"""Middleware for the `Idempotency-Key` header. Django's is in `onceward.http.django`."""
+
+from ._routes import SHARED, Route
+from .asgi import AsgiMiddleware
+from .wsgi import WsgiMiddleware
+
+__all__ = ["SHARED", "AsgiMiddleware", "Route", "WsgiMiddleware"]

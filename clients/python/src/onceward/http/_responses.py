@@ -1,0 +1,112 @@
+"""Responses as they are stored and replayed, and the middleware's own problems."""
+
+import re
+from dataclasses import dataclass
+
+from .._codec import MAX_STORED_BYTES, to_json
+from ..v1.idempotency_pb2 import Replay
+from ..v1.types_pb2 import KEY_STATE_FAILED, Header, StoredResponse
+
+Headers = list[tuple[str, str]]
+
+OUTCOME_HEADER = "idempotency-outcome"
+MAX_STORED_HEADERS = 1000
+
+_REPLAYED = ("idempotent-replayed", "true")
+_UNSTORED = {
+    OUTCOME_HEADER,
+    "connection",
+    "content-length",
+    "date",
+    "idempotent-replayed",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "set-cookie",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_PROBLEMS = {
+    "key-missing": (400, "The idempotency key is missing"),
+    "key-invalid": (400, "The idempotency key is not valid"),
+    "tenant-invalid": (400, "The caller is not known"),
+    "request-too-large": (413, "The request is too large"),
+    "conflict": (422, "The idempotency key belongs to another request"),
+    "in-progress": (409, "The request is still being processed"),
+    "outcome-unknown": (500, "The outcome of the request is unknown"),
+    "result-omitted": (500, "The response was not kept"),
+    "unavailable": (503, "Idempotency keys can't be checked"),
+}
+
+
+@dataclass
+class Reply:
+    """A whole response that the middleware gives in place of the handler's."""
+
+    status: int
+    headers: Headers
+    body: bytes
+
+    def __post_init__(self) -> None:
+        if self.status in (204, 304):
+            self.body = b""
+        else:
+            self.headers.append(("content-length", str(len(self.body))))
+
+
+class Problem(Exception):
+    def __init__(self, name: str, detail: str, *headers: tuple[str, str], **members: int) -> None:
+        super().__init__(detail)
+        status, title = _PROBLEMS[name]
+        document = {
+            "type": f"urn:onceward:problem:{name}",
+            "title": title,
+            "status": status,
+            "detail": detail,
+            **members,
+        }
+        lines = [("content-type", "application/problem+json"), *headers]
+        self.reply = Reply(status, lines, to_json(document))
+
+
+def in_progress(retry_after: int = 1) -> Problem:
+    detail = "Another request with this key is being processed. Send this one again later."
+    return Problem("in-progress", detail, ("retry-after", str(max(retry_after, 1))))
+
+
+def store(status: int, headers: Headers, body: bytes | None) -> StoredResponse:
+    kept = _storable(headers)
+    size = sum(len(name) + len(value.encode()) for name, value in kept)
+    if body is None or size + len(body) > MAX_STORED_BYTES or len(kept) > MAX_STORED_HEADERS:
+        return StoredResponse(status_code=status, body_omitted=True)
+    lines = [Header(name=name, value=value) for name, value in kept]
+    return StoredResponse(status_code=status, headers=lines, body=body)
+
+
+def replay(stored: Replay) -> Reply:
+    response = stored.response
+    status = response.status_code
+    if not 200 <= status <= 599:
+        status = 400 if stored.state == KEY_STATE_FAILED else 200
+    if response.body_omitted:
+        detail = "The request was processed, and won't be again. Its response was not kept."
+        return Problem("result-omitted", detail, _REPLAYED, original_status=status).reply
+    headers = _storable([(header.name, header.value) for header in response.headers])
+    return Reply(status, [*headers, _REPLAYED], response.body)
+
+
+def _storable(headers: Headers) -> Headers:
+    """Also applied to a replay, since an operator may have stored any text."""
+    lines = [(name.lower(), value) for name, value in headers]
+    named = ",".join(value for name, value in lines if name == "connection")
+    unstored = _UNSTORED.union(name.strip().lower() for name in named.split(","))
+    return [
+        (name, value)
+        for name, value in lines
+        if name not in unstored and _NAME.fullmatch(name) and _VALUE.fullmatch(value)
+    ]

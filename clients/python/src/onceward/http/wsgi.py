@@ -1,0 +1,167 @@
+"""Middleware for WSGI applications, such as Flask's."""
+
+import contextlib
+import io
+import math
+from collections.abc import Callable, Iterable, Iterator
+from http.client import responses
+from typing import Any, Unpack
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from .._client import Client
+from .._io import Blocking, drive
+from ._blocking import Answer, serve
+from ._exchange import begin
+from ._requests import Incoming, check_size, check_tenant, read_key
+from ._responses import Headers, Problem, Reply
+from ._routes import Route, Routes, Scope, Tenant
+
+_READ_BYTES = 1 << 16
+
+
+class WsgiMiddleware:
+    """`tenant` and a route's `recover` get the environ. `recover` returns a WSGI application.
+
+    A replay never reaches the application, so `tenant` must name a caller that is authenticated.
+    """
+
+    def __init__(
+        self, app: WSGIApplication, client: Client, *, tenant: Tenant, **scope: Unpack[Scope]
+    ) -> None:
+        self._app = app
+        self._client = client
+        self._routes = Routes(tenant, **scope)
+
+    def __call__(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        path = environ.get("PATH_INFO", "").encode("latin-1")
+        route = self._routes.find(environ["REQUEST_METHOD"], path.decode(errors="replace"))
+        if route is None:
+            return self._app(environ, start)
+        try:
+            key = read_key(route, environ.get("HTTP_" + route.key_header.upper().replace("-", "_")))
+            if key is None:
+                return self._app(environ, start)
+            body = _read_body(environ, self._routes.max_request_bytes)
+            if body is None:
+                return _send(start, Reply(400, [], b""))
+            tenant = check_tenant(self._routes.tenant_of(route, _rewound(environ, body)))
+        except Problem as problem:
+            return _send(start, problem.reply)
+
+        incoming = Incoming(
+            environ["REQUEST_METHOD"],
+            environ.get("SCRIPT_NAME", "").encode("latin-1") + path,
+            environ.get("QUERY_STRING", "").encode("latin-1"),
+            environ.get("CONTENT_TYPE", ""),
+            body,
+        )
+        return self._guard(route, tenant, key, incoming, environ, start)
+
+    def _guard(
+        self,
+        route: Route,
+        tenant: str,
+        key: str,
+        incoming: Incoming,
+        environ: WSGIEnvironment,
+        start: StartResponse,
+    ) -> Iterable[bytes]:
+        begun = drive(begin(self._client, Blocking, route, tenant, key, incoming))
+        if isinstance(begun, Reply):
+            return _send(start, begun)
+
+        with contextlib.ExitStack() as cleanup:
+
+            def answer(found: WSGIApplication | None) -> Answer:
+                app = self._app if found is None else found
+                own = _rewound(environ, incoming.body)
+                own["HTTP_ACCEPT_ENCODING"] = "identity"
+                return _Capture().run(app, own, cleanup)
+
+            result = serve(begun, route, _rewound(environ, incoming.body), answer)
+            if isinstance(result, Reply):
+                return _send(start, result)
+            _close_with(cleanup, result.body)
+            start(_status_line(result.status), result.headers)
+            return _Closing(result.body, cleanup.pop_all().close)
+
+
+class _Capture:
+    """Stands in for the server: an application may start late, start again, or call `write`."""
+
+    def __init__(self) -> None:
+        self._head: tuple[str, Headers] | None = None
+        self._early: list[bytes] = []
+        self._started = False
+
+    def run(
+        self, app: WSGIApplication, environ: WSGIEnvironment, cleanup: contextlib.ExitStack
+    ) -> Answer:
+        body = app(environ, self._start)
+        _close_with(cleanup, body)
+        chunks = iter(body)
+        self._early.append(next(filter(None, chunks), b""))
+        if self._head is None:
+            raise RuntimeError("the application did not call start_response")
+        self._started = True
+        return Answer(int(self._head[0][:3]), self._head[1], self._body(chunks))
+
+    def _start(
+        self, status: str, headers: Headers, exc_info: Any = None
+    ) -> Callable[[bytes], None]:
+        if exc_info and (self._started or self._early):
+            raise exc_info[1]
+        self._head = (status, headers)
+        return self._early.append
+
+    def _body(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        while self._early:
+            yield b"".join(self._early)
+            self._early.clear()
+            if (chunk := next(chunks, None)) is not None:
+                self._early.append(chunk)
+
+
+class _Closing:
+    def __init__(self, body: Iterable[bytes], close: Callable[[], None]) -> None:
+        self._body = body
+        self.close = close
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._body)
+
+
+def _close_with(cleanup: contextlib.ExitStack, body: Iterable[bytes]) -> None:
+    if hasattr(body, "close"):
+        cleanup.callback(body.close)
+
+
+def _read_body(environ: WSGIEnvironment, limit: int) -> bytes | None:
+    """The whole body, or None if the caller left before its end."""
+    if length := environ.get("CONTENT_LENGTH"):
+        if not length.isdecimal():
+            return None
+        check_size(int(length), limit)
+    wanted = int(length) if length else math.inf if environ.get("wsgi.input_terminated") else 0
+    body = bytearray()
+    while len(body) < wanted:
+        if not (chunk := environ["wsgi.input"].read(min(wanted - len(body), _READ_BYTES))):
+            return None if length else bytes(body)
+        body += chunk
+        check_size(len(body), limit)
+    return bytes(body)
+
+
+def _rewound(environ: WSGIEnvironment, body: bytes) -> WSGIEnvironment:
+    environ.pop("HTTP_TRANSFER_ENCODING", None)
+    environ.update({"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))})
+    return environ
+
+
+def _status_line(status: int) -> str:
+    return f"{status} {responses.get(status, 'Unknown')}"
+
+
+def _send(start: StartResponse, reply: Reply) -> list[bytes]:
+    start(_status_line(reply.status), reply.headers)
+    return [reply.body]

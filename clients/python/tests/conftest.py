@@ -1,0 +1,53 @@
+import time
+
+import pytest
+from rig.processes import PATIENCE_SECONDS, client_env, start_server
+
+import onceward
+from onceward.v1 import idempotency_pb2 as pb
+from onceward.v1 import types_pb2
+
+
+@pytest.fixture(scope="session")
+def server_port(tmp_path_factory):
+    with start_server(tmp_path_factory.mktemp("server")) as server:
+        yield server.port()
+
+
+@pytest.fixture(autouse=True)
+def environment(server_port, monkeypatch):
+    for name, value in client_env(server_port, onceward.new_key()).items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def once():
+    with onceward.Client() as client:
+        yield client
+
+
+@pytest.fixture
+def aonce():
+    client = onceward.AsyncClient()
+    yield client
+    client._close()
+
+
+@pytest.fixture
+def record(once):
+    def look_up(operation="o", key="k", tenant=""):
+        key_id = {"operation": operation, "key": key, "tenant": tenant}
+        return once.lookup(pb.LookupRequest(id=key_id)).record
+
+    return look_up
+
+
+@pytest.fixture
+def becomes(record):
+    def wait(state, *identity):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while record(*identity).state != types_pb2.KeyState.Value(f"KEY_STATE_{state}"):
+            assert time.monotonic() < deadline, record(*identity)
+            time.sleep(0.02)
+
+    return wait
