@@ -1,0 +1,125 @@
+import { randomUUID } from "node:crypto";
+import type { Attempt } from "./attempt.js";
+import { Channel, type TlsOptions } from "./channel.js";
+import { checkAmount, checkOptions, checkText } from "./checks.js";
+import type { Codec, Jsonified } from "./codec.js";
+import { Delivery } from "./delivery.js";
+import {
+  BatchRequest,
+  BatchResponse,
+  type DeepPartial,
+} from "./generated/onceward/v1/idempotency.js";
+import { type Awaitable, type RunOptions, type RunResult, run, type Work } from "./run.js";
+import { activeTrace } from "./trace.js";
+import { type CallName, type Reply, type Request, Transport } from "./transport.js";
+
+export interface ClientOptions {
+  /** `host:port`, `http://host:port` or `https://host:port`. `ONCEWARD_URL` if unset. */
+  url?: string;
+  /** `ONCEWARD_TOKEN` if unset. */
+  token?: string;
+  /** `ONCEWARD_NAMESPACE` if unset. */
+  namespace?: string;
+  tls?: TlsOptions;
+  /** How long a call that fails in transit is resent while its caller waits. 10 s if unset. */
+  retryMs?: number;
+  /** Hears of faults that no caller sees thrown. `process.emitWarning` if unset. */
+  onError?: (error: Error) => void;
+}
+
+/** The service's RPCs as they are: each is sent once, and names its own namespace. */
+export type Rpcs = {
+  [Name in CallName]: (request: DeepPartial<Request<Name>>) => Promise<Reply<Name>>;
+} & { batch(request: DeepPartial<BatchRequest>): Promise<BatchResponse> };
+
+/** What `run` gives for these options, if its work returns a `T`. */
+type ValueOf<Options, T> = Options extends { codec: Codec<infer Value> } ? Value : Jsonified<T>;
+
+const DEFAULT_URL = "http://127.0.0.1:50051";
+const DEFAULT_RETRY_MS = 10_000;
+const DEFAULT_CONCURRENCY = 16;
+
+/** A new random idempotency key. Make it once, and send it with every try. */
+export function newKey(): string {
+  return randomUUID();
+}
+
+/** A connection to the service. Make one, and share it across the process. */
+export class Client {
+  readonly namespace: string;
+  readonly rpc: Rpcs;
+  /** @internal */
+  readonly delivery: Delivery;
+
+  constructor(options: ClientOptions = {}) {
+    checkOptions(options, {
+      url: true,
+      token: true,
+      namespace: true,
+      tls: true,
+      retryMs: true,
+      onError: true,
+    });
+    if (options.tls) checkOptions(options.tls, { ca: true, cert: true, key: true });
+    // Trimmed, because a value read from a secret file often ends in a line break.
+    const setting = (name: "url" | "token" | "namespace"): string =>
+      checkText(name, options[name] ?? process.env[`ONCEWARD_${name.toUpperCase()}`] ?? "").trim();
+    const retryMs = checkAmount("retryMs", options.retryMs ?? DEFAULT_RETRY_MS);
+    this.namespace = setting("namespace");
+
+    const channel = new Channel(setting("url") || DEFAULT_URL, setting("token"), options.tls);
+    const transport = new Transport(channel);
+    const onError = options.onError ?? ((error) => process.emitWarning(error));
+    this.delivery = new Delivery(transport, retryMs, onError);
+    this.rpc = {
+      begin: (request) => transport.call("begin", request, activeTrace()),
+      complete: (request) => transport.call("complete", request, activeTrace()),
+      fail: (request) => transport.call("fail", request, activeTrace()),
+      extend: (request) => transport.call("extend", request, activeTrace()),
+      lookup: (request) => transport.call("lookup", request, activeTrace()),
+      batch: async (request) => {
+        const bytes = BatchRequest.encode(BatchRequest.create(request)).finish();
+        return channel.call("Batch", bytes, BatchResponse.decode, activeTrace());
+      },
+    };
+  }
+
+  /** Does the work unless the key has a result already, and gives the result either way. */
+  run<T>(options: RunOptions<T> & { codec: Codec<T> }, work: Work<T>): Promise<RunResult<T>>;
+  run<T>(options: RunOptions<T>, work: Work<T>): Promise<RunResult<Jsonified<T>>>;
+  run<T>(options: RunOptions<T>, work: Work<T>): Promise<RunResult<unknown>> {
+    return run(this.delivery, this.namespace, options, work);
+  }
+
+  /**
+   * Calls `run` for each request, and settles like `Promise.allSettled`. A key is begun only when a
+   * worker is free for it, so a crash leaves at most `concurrency` keys in doubt.
+   */
+  async runMany<T, Options extends RunOptions<T>>(
+    requests: Iterable<Options>,
+    work: (attempt: Attempt, request: Options, index: number) => Awaitable<T>,
+    options: { concurrency?: number } = {},
+  ): Promise<PromiseSettledResult<RunResult<ValueOf<Options, T>>>[]> {
+    checkOptions(options, { concurrency: true });
+    const { concurrency = DEFAULT_CONCURRENCY } = options;
+    if (!Number.isInteger(concurrency) || concurrency < 1) {
+      throw new RangeError("concurrency must be a whole number from 1.");
+    }
+    const all = [...requests];
+    const queue = all.entries();
+    const results = new Array(all.length);
+    const worker = async (): Promise<void> => {
+      for (const [index, request] of queue) {
+        const running = this.run(request, (attempt) => work(attempt, request, index));
+        [results[index]] = await Promise.allSettled([running]);
+      }
+    };
+    await Promise.all(Array.from({ length: Math.min(concurrency, all.length) }, worker));
+    return results;
+  }
+
+  /** Refuses new work, and waits up to 10 s for running attempts and pending writes. */
+  close(): Promise<void> {
+    return this.delivery.close();
+  }
+}

@@ -1,0 +1,118 @@
+export type ErrorCode =
+  | "permanent"
+  | "retryable"
+  | "conflict"
+  | "in_progress"
+  | "in_doubt"
+  | "lease_lost"
+  | "result_omitted"
+  | "result_unreadable"
+  | "unavailable"
+  | "rejected";
+
+/** The base of this package's errors. `code` is the same in every language's client. */
+export abstract class OncewardError extends Error {
+  abstract readonly code: ErrorCode;
+  override name = this.constructor.name;
+}
+
+/** Throw it from the work to refuse the request for good. Every repeat throws it again. */
+export class Permanent extends OncewardError {
+  readonly code = "permanent";
+  /** Any JSON value. It is stored with the message. */
+  readonly details: unknown;
+
+  constructor(message: string, options: ErrorOptions & { details?: unknown } = {}) {
+    super(message, options);
+    this.details = options.details ?? null;
+  }
+}
+
+/** Throw it from the work when nothing has happened, so that a repeat runs the work again. */
+export class Retryable extends OncewardError {
+  readonly code = "retryable";
+}
+
+/** The key was first used with another request. */
+export class Conflict extends OncewardError {
+  readonly code = "conflict";
+
+  constructor() {
+    super("The key belongs to a different request. Use a new key for a new request.");
+  }
+}
+
+/** Another attempt still held the key when the wait was over. */
+export class InProgress extends OncewardError {
+  readonly code = "in_progress";
+
+  constructor(readonly retryAfterMs: number) {
+    super("Another attempt is working on the key. Try again later with the same key.");
+  }
+}
+
+/** An earlier attempt ended without saying whether its effect happened. */
+export class InDoubt extends OncewardError {
+  readonly code = "in_doubt";
+
+  constructor(
+    readonly attemptNumber: number,
+    readonly checkpoint: Buffer,
+    readonly reason: string,
+  ) {
+    super(
+      `Attempt ${attemptNumber} may have had its effect. Pass \`recover\` to find out, set ` +
+        "`rerun` if the work is safe to repeat, or have an operator resolve the key.",
+    );
+  }
+}
+
+/** Another attempt or an operator took the key. This attempt's outcome was not stored. */
+export class LeaseLost extends OncewardError {
+  readonly code = "lease_lost";
+
+  constructor(options?: ErrorOptions) {
+    super("Another attempt or an operator took the key from this attempt.", options);
+  }
+}
+
+/** The work is done, but its result was too large or could not be serialised. */
+export class ResultOmitted extends OncewardError {
+  readonly code = "result_omitted";
+
+  constructor() {
+    super("The work is done, but its result was not stored.");
+  }
+}
+
+/** The work is done, but the codec can't decode its stored result. */
+export class ResultUnreadable extends OncewardError {
+  readonly code = "result_unreadable";
+
+  constructor(options: ErrorOptions) {
+    super("The work is done, but the codec can't decode its stored result.", options);
+  }
+}
+
+/** The service gave no answer. The same call is safe to make again. */
+export class Unavailable extends OncewardError {
+  readonly code = "unavailable";
+}
+
+/** The service refused the call, and would refuse it again. */
+export class Rejected extends OncewardError {
+  readonly code = "rejected";
+
+  /** @param reason The service's reason, such as `INVALID_FIELD` or `UNAUTHENTICATED`. */
+  constructor(
+    message: string,
+    readonly reason: string,
+  ) {
+    super(message);
+  }
+}
+
+/** Names an error for a key's record. Its message may hold personal data, and stays out. */
+export function typeOf(error: unknown): string {
+  return error instanceof Error ? error.constructor.name : typeof error;
+}

@@ -1,0 +1,132 @@
+import type { OutgoingHttpHeaders, ServerResponse } from "node:http";
+import { MAX_RESPONSE_BYTES } from "../attempt.js";
+import type { Replay } from "../generated/onceward/v1/idempotency.js";
+import { type Header, KeyState, type StoredResponse } from "../generated/onceward/v1/types.js";
+
+/** A whole response, as a route's `recover` gives it. */
+export interface Answer {
+  status: number;
+  headers?: OutgoingHttpHeaders;
+  body?: string | Uint8Array;
+}
+
+export const OUTCOME_HEADER = "idempotency-outcome";
+const REPLAYED_HEADER = "idempotent-replayed";
+const MAX_HEADERS = 1000;
+
+const NEVER_STORED = new Set([
+  "set-cookie",
+  "date",
+  "content-length",
+  OUTCOME_HEADER,
+  REPLAYED_HEADER,
+  "connection",
+  "keep-alive",
+  "proxy-authenticate",
+  "proxy-authorization",
+  "proxy-connection",
+  "te",
+  "trailer",
+  "transfer-encoding",
+  "upgrade",
+]);
+
+const PROBLEMS = {
+  "key-missing": [400, "An idempotency key is required"],
+  "key-invalid": [400, "The idempotency key is invalid"],
+  "tenant-invalid": [400, "The tenant is missing or invalid"],
+  "request-too-large": [413, "The request is too large"],
+  conflict: [422, "The idempotency key belongs to another request"],
+  "in-progress": [409, "The first request is still in progress"],
+  "outcome-unknown": [500, "The first request's outcome is unknown"],
+  "result-omitted": [500, "The first response was not stored"],
+  unavailable: [503, "The idempotency service is unavailable"],
+} as const;
+
+export function problem(
+  name: keyof typeof PROBLEMS,
+  detail: string,
+  headers?: OutgoingHttpHeaders,
+  members?: object,
+): Answer {
+  const [status, title] = PROBLEMS[name];
+  const type = `urn:onceward:problem:${name}`;
+  return {
+    status,
+    headers: { "content-type": "application/problem+json", ...headers },
+    body: JSON.stringify({ type, title, status, detail, ...members }),
+  };
+}
+
+export function inProgress(retryAfterMs: number): Answer {
+  const headers = { "retry-after": `${Math.max(Math.ceil(retryAfterMs / 1000), 1)}` };
+  return problem("in-progress", "Try again later with the same key.", headers);
+}
+
+/** What to store of a response. `body` is missing if it outgrew the limit and streamed on. */
+export function toStored(
+  statusCode: number,
+  lines: Header[],
+  body: Buffer | undefined,
+): Partial<StoredResponse> {
+  const headers = storable(lines);
+  let size = body?.length ?? Infinity;
+  for (const { name, value } of headers) size += name.length + Buffer.byteLength(value);
+  const fits = size <= MAX_RESPONSE_BYTES && headers.length <= MAX_HEADERS;
+  return fits ? { statusCode, headers, body } : { statusCode, bodyOmitted: true };
+}
+
+export function fromReplay({ state, response }: Replay): Answer {
+  const stored = response?.statusCode ?? 0;
+  const fallback = state === KeyState.COMPLETED ? 200 : 400;
+  const status = stored >= 200 && stored <= 599 ? stored : fallback;
+  const headers: Record<string, string | string[]> = Object.create(null);
+  headers[REPLAYED_HEADER] = "true";
+  if (response?.bodyOmitted) {
+    const detail = "The first request finished. Don't send it again with a new key.";
+    return problem("result-omitted", detail, headers, { original_status: status });
+  }
+  const lines = (response?.headers ?? []).map(({ name, value }) => ({
+    name: name.toLowerCase(),
+    value,
+  }));
+  for (const { name, value } of storable(lines)) {
+    headers[name] = headers[name] === undefined ? value : [headers[name], value].flat();
+  }
+  return { status, headers, body: response?.body };
+}
+
+function storable(lines: Header[]): Header[] {
+  const hopByHop = lines
+    .filter(({ name }) => name === "connection")
+    .flatMap(({ value }) => value.split(",").map((name) => name.trim().toLowerCase()));
+  return lines.filter(({ name }) => !NEVER_STORED.has(name) && !hopByHop.includes(name));
+}
+
+export function setHeaders(response: ServerResponse, headers: OutgoingHttpHeaders = {}): void {
+  for (const [name, value] of Object.entries(headers)) {
+    if (value !== undefined) response.setHeader(name, value);
+  }
+}
+
+/**
+ * Sets the length of a whole body. It goes last, because Node re-encodes a Content-Disposition that
+ * follows it, and so garbles bytes beyond ASCII.
+ */
+export function setLength(response: ServerResponse, body: Buffer): void {
+  response.removeHeader("content-length");
+  const bodiless = response.statusCode === 204 || response.statusCode === 304;
+  if (!bodiless && !response.hasHeader("transfer-encoding") && !response.hasHeader("trailer")) {
+    response.setHeader("content-length", body.length);
+  }
+}
+
+export function send(response: ServerResponse, { status, headers, body = "" }: Answer): void {
+  // As bytes: with a string, Node would send the headers as UTF-8 too.
+  const bytes = Buffer.from(body);
+  response.statusCode = status;
+  setHeaders(response, headers);
+  setLength(response, bytes);
+  response.writeHead(status);
+  response.end(bytes);
+}

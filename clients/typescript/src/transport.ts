@@ -1,0 +1,116 @@
+import { BinaryWriter, WireType } from "@bufbuild/protobuf/wire";
+import { type Channel, statusError } from "./channel.js";
+import { toMs } from "./checks.js";
+import { Unavailable } from "./errors.js";
+import * as pb from "./generated/onceward/v1/idempotency.js";
+import type { TraceContext } from "./trace.js";
+
+export type CallName = keyof pb.BatchCall;
+export type Request<Name extends CallName> = NonNullable<pb.BatchCall[Name]>;
+export type Reply<Name extends CallName> = NonNullable<pb.BatchResult[Name]>;
+
+interface Rpc<Name extends CallName> {
+  method: string;
+  /** The call's field number in `BatchCall`. */
+  field: number;
+  request: pb.MessageFns<Request<Name>>;
+  reply: pb.MessageFns<Reply<Name>>;
+}
+
+const RPCS: { [Name in CallName]: Rpc<Name> } = {
+  begin: { method: "Begin", field: 1, request: pb.BeginRequest, reply: pb.BeginResponse },
+  complete: {
+    method: "Complete",
+    field: 2,
+    request: pb.CompleteRequest,
+    reply: pb.CompleteResponse,
+  },
+  fail: { method: "Fail", field: 3, request: pb.FailRequest, reply: pb.FailResponse },
+  extend: { method: "Extend", field: 4, request: pb.ExtendRequest, reply: pb.ExtendResponse },
+  lookup: { method: "Lookup", field: 5, request: pb.LookupRequest, reply: pb.LookupResponse },
+};
+
+// Well under the limit of 500, so that the server works on one Batch while the next is made.
+const MAX_BATCH_CALLS = 128;
+const MAX_BATCH_BYTES = 3 * 1024 * 1024;
+const CALL_FRAMING_BYTES = 10;
+
+interface Call {
+  name: CallName;
+  bytes: Uint8Array;
+  trace: TraceContext | undefined;
+  resolve(reply: unknown): void;
+  reject(error: unknown): void;
+}
+
+/**
+ * Sends calls once. Those made in one turn of the event loop share a Batch: the busier the process,
+ * the longer a turn and the larger the Batch. No call waits for another's reply, so a silent
+ * replica delays only the calls that went to it.
+ */
+export class Transport {
+  #calls: Call[] = [];
+  #bytes = 0;
+
+  constructor(readonly channel: Channel) {}
+
+  call<Name extends CallName>(
+    name: Name,
+    partial: pb.DeepPartial<Request<Name>>,
+    trace: TraceContext | undefined,
+  ): Promise<Reply<Name>> {
+    return new Promise((resolve, reject) => {
+      const request = RPCS[name].request.create(partial);
+      const bytes = RPCS[name].request.encode(request).finish();
+      const call: Call = { name, bytes, trace, resolve, reject };
+      if ("wait" in request && request.wait) this.#sendAlone(call, toMs(request.wait));
+      else this.#share(call);
+    });
+  }
+
+  #share(call: Call): void {
+    const size = call.bytes.length + CALL_FRAMING_BYTES;
+    if (this.#calls.length === MAX_BATCH_CALLS || this.#bytes + size > MAX_BATCH_BYTES)
+      this.#flush();
+    this.#bytes += size;
+    if (this.#calls.push(call) === 1) setImmediate(() => this.#flush());
+  }
+
+  #flush(): void {
+    const calls = this.#calls;
+    this.#calls = [];
+    this.#bytes = 0;
+    if (calls.length > 1) this.#sendBatch(calls);
+    else if (calls[0]) this.#sendAlone(calls[0]);
+  }
+
+  #sendAlone({ name, bytes, trace, resolve, reject }: Call, waitMs?: number): void {
+    const { method, reply } = RPCS[name];
+    this.channel.call<unknown>(method, bytes, reply.decode, trace, waitMs).then(resolve, reject);
+  }
+
+  #sendBatch(calls: Call[]): void {
+    // Each request is encoded already, to know its size, so only the framing is written here.
+    const batch = new BinaryWriter();
+    for (const { name, bytes } of calls) {
+      batch.tag(1, WireType.LengthDelimited).fork();
+      batch.tag(RPCS[name].field, WireType.LengthDelimited).bytes(bytes).join();
+    }
+    this.channel.call("Batch", batch.finish(), pb.BatchResponse.decode).then(
+      ({ results }) => {
+        for (const [index, call] of calls.entries()) this.#deliver(call, results[index]);
+      },
+      (error) => {
+        for (const call of calls) call.reject(error);
+      },
+    );
+  }
+
+  #deliver(call: Call, result: pb.BatchResult | undefined): void {
+    const error = result?.error;
+    if (result?.[call.name]) call.resolve(result[call.name]);
+    else if (!error) call.reject(new Unavailable("A Batch reply had no result for this call."));
+    else if (error.reason === "REPLY_TOO_LARGE") this.#sendAlone(call);
+    else call.reject(statusError(error.code, error.reason, error.message));
+  }
+}

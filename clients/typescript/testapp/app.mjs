@@ -1,0 +1,106 @@
+// The app that clients/suite drives: `node app.mjs express` or `node app.mjs fastify`.
+import { once } from "node:events";
+import { Readable } from "node:stream";
+import { buffer } from "node:stream/consumers";
+import { setImmediate as nextTurn } from "node:timers/promises";
+import { Client } from "onceward";
+import { ask } from "./ask.mjs";
+
+const client = new Client({ retryMs: 3000 });
+const defaults = { client, tenant: (request) => request.headers["x-tenant"] };
+const BENCH_BODY = "x".repeat(256);
+const LISTEN = { host: "127.0.0.1", port: 0, backlog: 1024 };
+
+const ROUTES = {
+  "/http/required": { required: true },
+  "/http/wait": { waitMs: 20_000 },
+  "/http/short": { leaseMs: 1500 },
+  "/http/rerun": { rerun: true },
+  "/http/recover": { recover },
+  "/http/webhook": {
+    operation: "webhook",
+    keyHeader: "Webhook-Id",
+    byKeyAlone: true,
+    tenant: "shared",
+  },
+};
+
+async function orderFor(path, { headers }, body) {
+  const order = await ask(path, body, {
+    "x-case": headers["x-case"] ?? "",
+    "x-accept-encoding": headers["accept-encoding"] ?? "",
+  });
+  if (order.do === "throw") throw new Error("the handler threw");
+  if (order.do === "nothing") return undefined;
+  const grouped = {};
+  for (const [written, value] of order.headers ?? []) {
+    const name = written.toLowerCase();
+    grouped[name] = name in grouped ? [grouped[name], value].flat() : value;
+  }
+  const chunks = (order.chunks ?? []).map((chunk) => Buffer.from(chunk, "base64"));
+  const streamed = chunks.length > 1 || order.then_throw;
+  return { ...order, headers: grouped, body: Buffer.concat(chunks), chunks, streamed };
+}
+
+function recover(request) {
+  return orderFor("/recover", request);
+}
+
+async function* stream({ chunks, then_throw }) {
+  for (const chunk of chunks) {
+    yield chunk;
+    await nextTurn();
+  }
+  if (then_throw) throw new Error("the handler threw after writing");
+}
+
+async function serveExpress() {
+  const { default: express } = await import("express");
+  const { idempotency } = await import("onceward/express");
+  const { helperRoutes } = await import("./helper.mjs");
+  const handler = async (request, response) => {
+    const order = await orderFor("/handle", request, await buffer(request));
+    response.writeHead(order.status, order.headers);
+    if (order.streamed) for await (const chunk of stream(order)) response.write(chunk);
+    response.end(order.streamed ? undefined : order.body);
+  };
+  const app = express().set("etag", false);
+  app.post("/http/bench", idempotency(defaults), (_request, response) => {
+    response.type("text/plain").send(BENCH_BODY);
+  });
+  app.use("/http/plain", idempotency(defaults));
+  app.all(/^\/http\/plain/, handler);
+  for (const [path, options] of Object.entries(ROUTES)) {
+    app.all(path, idempotency({ ...defaults, ...options }), handler);
+  }
+  app.use(helperRoutes(client));
+  const server = app.listen(LISTEN);
+  await once(server, "listening");
+  return server;
+}
+
+async function serveFastify() {
+  const { fastify } = await import("fastify");
+  const { idempotency } = await import("onceward/fastify");
+  const handler = async (request, reply) => {
+    const order = await orderFor("/handle", request, request.body);
+    reply.code(order.status).headers(order.headers);
+    if (order.streamed) return reply.send(Readable.from(stream(order)));
+    return reply.send(order.body.length > 0 ? order.body : undefined);
+  };
+  const app = fastify({ bodyLimit: 11 * 1024 * 1024 });
+  app.removeAllContentTypeParsers();
+  app.addContentTypeParser("*", { parseAs: "buffer" }, (_request, body, done) => done(null, body));
+  await app.register(idempotency, defaults);
+  app.post("/http/bench", async () => BENCH_BODY);
+  app.all("/http/plain", handler).all("/http/plain/*", handler);
+  for (const [path, options] of Object.entries(ROUTES)) {
+    app.all(path, { config: { idempotency: options } }, handler);
+  }
+  await app.listen(LISTEN);
+  return app.server;
+}
+
+const server = await { express: serveExpress, fastify: serveFastify }[process.argv[2]]();
+console.log(`http://127.0.0.1:${server.address().port}`);
+process.on("SIGTERM", () => client.close().then(() => process.exit()));
