@@ -62,6 +62,8 @@ def measure_peer(folder, seconds):
 
 
 def print_table(columns, rows):
+    if not rows:
+        return
     heads = ["", *(f"{n} caller{'s' * (n > 1)}: {column}" for n in CALLERS for column in columns)]
     for row in heads, ["---", *["---:"] * (len(heads) - 1)], *rows:
         print("| " + " | ".join(row) + " |")

@@ -1,5 +1,6 @@
 """The benchmark's closed loop, for the test apps and for the peer."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,16 +9,18 @@ RESULT = "x" * 254
 
 
 def in_threads(cycle, callers, seconds):
-    latencies, start = [], time.monotonic()
+    latencies, starts = [], []
+    all_there = threading.Barrier(callers, lambda: starts.append(time.monotonic()))
 
     def caller(_number):
-        while (began := time.monotonic()) < start + seconds or not latencies:
+        all_there.wait()
+        while (began := time.monotonic()) < starts[0] + seconds or not latencies:
             cycle()
             latencies.append(time.monotonic() - began)
 
     with ThreadPoolExecutor(callers) as pool:
         list(pool.map(caller, range(callers)))
-    return measured(latencies, time.monotonic() - start)
+    return measured(latencies, time.monotonic() - starts[0])
 
 
 def measured(latencies, seconds):

@@ -130,7 +130,7 @@ class Lease:
         """What a failure means when it doesn't say whether the effect happened."""
         return pb.FAILURE_KIND_RETRYABLE if self._rerun else pb.FAILURE_KIND_IN_DOUBT
 
-    async def abort(self, error: BaseException, kind: pb.FailureKind | None = None) -> None:
+    async def abort(self, error: BaseException, kind: "pb.FailureKind | None" = None) -> None:
         """Ends the attempt after the work raised. The caller then lets the error pass on."""
         request = self._ending(kind or self.unclassified, type(error).__name__)
         if not isinstance(error, Exception):

@@ -85,7 +85,7 @@ class Recording:
         else:
             await lease.fail(pb.FAILURE_KIND_PERMANENT, reason, stored)
 
-    def _unfinished(self) -> pb.FailureKind | None:
+    def _unfinished(self) -> "pb.FailureKind | None":
         if self._overrides == {"final"}:
             return None
         if self._overrides == {"retryable"}:

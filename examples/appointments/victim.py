@@ -1,0 +1,30 @@
+"""For the test: a copy of the API that serves one request, and signals itself part-way."""
+
+import os
+import sys
+
+import api
+import booking
+
+
+def serve_one(env, garage, wish, stop_at, signal_number, pipe):
+    """A step is a line or a return in booking.py. Reports its stop, and then its answer."""
+    os.environ.update(env)
+    client = api.create_app().test_client()
+    steps = []
+
+    def trace(frame, event, _value):
+        if frame.f_code.co_filename != booking.__file__ or frame.f_code.co_name == "_query":
+            return None
+        if event in ("line", "return"):
+            steps.append(frame.f_lineno)
+            if len(steps) == stop_at:
+                pipe.send("stopping")
+                os.kill(os.getpid(), signal_number)
+        return trace
+
+    sys.settrace(trace)
+    reply = client.post(
+        f"/garages/{garage}/appointments", json=wish, headers={"Idempotency-Key": "1"}
+    )
+    pipe.send((reply.status_code, reply.json, len(steps)))

@@ -1,0 +1,93 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from broker import Broker, query
+from consumer import MAX_ATTEMPTS, Consumer
+from rig.processes import PATIENCE_SECONDS, client_env
+
+import onceward
+
+HERE = Path(__file__).parent
+PAYMENT = json.dumps({"account": "savings", "cents": 500})
+
+
+class Watched(Consumer):
+    """Logs each run of the effect, which the ledger's unique column would hide."""
+
+    def credit(self, message_id, account, cents):
+        query("runs.db", "INSERT INTO runs VALUES (?)", message_id)
+        if message_id == "always-throws":
+            raise ZeroDivisionError
+        row = super().credit(message_id, account, cents)
+        if message_id == "kills":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return row
+
+
+def drain():
+    with onceward.Client() as once:
+        Watched(once, Broker("queue.db", 0.2), "ledger.db", lease_seconds=2).drain()
+
+
+def in_a_process(code):
+    command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(HERE)!r}); {code}"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=PATIENCE_SECONDS)
+
+
+def runs(message_id):
+    return len(query("runs.db", "SELECT 1 FROM runs WHERE message_id = ?", message_id))
+
+
+def credited():
+    return sorted(row[0] for row in query("ledger.db", "SELECT message_id FROM credits"))
+
+
+@pytest.fixture
+def broker(server_port, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in client_env(server_port, onceward.new_key()).items():
+        monkeypatch.setenv(name, value)
+    query("runs.db", "CREATE TABLE runs (message_id)")
+    return Broker("queue.db")
+
+
+def test_redeliveries_run_once(broker):
+    for _ in range(2):
+        for message_id in "aabcab":
+            broker.publish(message_id, PAYMENT)
+        drain()
+    assert credited() == ["a", "b", "c"]
+    assert [runs(message_id) for message_id in "abc"] == [1, 1, 1]
+
+
+def test_a_crash_after_the_effect_is_recovered(broker):
+    ids = [f"m{number:02}" for number in range(20)]
+    for message_id in [*ids[:10], "kills", *ids[10:]]:
+        broker.publish(message_id, PAYMENT)
+    assert in_a_process("import test_consumer; test_consumer.drain()").returncode == -signal.SIGKILL
+    assert in_a_process("import test_consumer; test_consumer.drain()").returncode == 0
+    assert credited() == ["kills", *ids]
+    assert runs("kills") == 1 and broker.dead_letters() == {}
+
+
+def test_poison_is_set_aside_and_blocks_nothing(broker):
+    broker.publish("garbled", "<xml>")
+    broker.publish("always-throws", PAYMENT)
+    broker.publish("good", PAYMENT)
+    drain()
+    broker.publish("good", PAYMENT.replace("500", "900"))
+    drain()
+    dead = broker.dead_letters()
+    assert "different request" in dead.pop("good")
+    assert dead == {"garbled": "not JSON", "always-throws": "failed 5 times"}
+    assert credited() == ["good"] and runs("always-throws") == MAX_ATTEMPTS
+
+
+def test_the_demonstration_prints_what_the_readme_shows(broker):
+    printed = in_a_process("import consumer; consumer.main()").stdout
+    assert printed and printed in (HERE.parent / "README.md").read_text()
