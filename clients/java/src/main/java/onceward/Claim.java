@@ -1,0 +1,144 @@
+package onceward;
+
+import static java.util.concurrent.TimeUnit.NANOSECONDS;
+import static java.util.concurrent.TimeUnit.SECONDS;
+
+import io.opentelemetry.context.Context;
+import java.time.Duration;
+import java.util.concurrent.CancellationException;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ExecutionException;
+import onceward.v1.BatchCall;
+import onceward.v1.BatchResult;
+import onceward.v1.BeginRequest;
+import onceward.v1.BeginResponse;
+import onceward.v1.FailRequest;
+import onceward.v1.FailureKind;
+import onceward.v1.Replay;
+import org.jspecify.annotations.Nullable;
+
+/**
+ * What Begin came to: an attempt that the caller must end, or else a replay. Every other outcome is
+ * thrown.
+ */
+record Claim(@Nullable Attempt attempt, Replay replay) {
+  private static final long MAX_WAIT_NANOS = SECONDS.toNanos(60);
+
+  static Claim make(Transport transport, BeginRequest request, Duration wait) {
+    transport.enter();
+    var negotiation = new Negotiation(transport, request);
+    Attempt attempt = null;
+    try {
+      BeginResponse response = negotiation.decide(Durations.nanos(wait));
+      if (response.hasAcquired()) {
+        attempt = new Attempt(transport, request, response.getAcquired(), negotiation.sentNanos);
+      }
+      return new Claim(attempt, response.getReplay());
+    } catch (InterruptedException e) {
+      Thread.currentThread().interrupt();
+      throw new CancellationException("interrupted before the work began");
+    } finally {
+      if (attempt == null) {
+        negotiation.withdraw();
+      }
+    }
+  }
+
+  /** The Begins of one attempt id. */
+  private static final class Negotiation {
+    private final Transport transport;
+    private final BeginRequest request;
+    private final Context trace = Context.current();
+    private CompletableFuture<BatchResult> latest =
+        CompletableFuture.completedFuture(BatchResult.getDefaultInstance());
+    private long sentNanos;
+
+    Negotiation(Transport transport, BeginRequest request) {
+      this.transport = transport;
+      this.request = request;
+    }
+
+    BeginResponse decide(long waitNanos) throws InterruptedException {
+      long start = System.nanoTime();
+      BeginResponse response = begin();
+      for (long pause = 0; response.hasInProgress(); pause = Transport.FIRST_BACKOFF_NANOS) {
+        long left = waitNanos - (System.nanoTime() - start) - pause;
+        if (left <= 0) {
+          break;
+        }
+        NANOSECONDS.sleep(pause);
+        response = beginAndWait(Math.min(left, MAX_WAIT_NANOS));
+      }
+      // A reply that is older than its lease may have been overtaken. The same Begin renews it.
+      if (response.hasAcquired()
+          && System.nanoTime() - sentNanos > Durations.nanos(response.getAcquired().getLease())) {
+        response = begin();
+      }
+      return switch (response.getOutcomeCase()) {
+        case ACQUIRED -> response;
+        case REPLAY ->
+            switch (response.getReplay().getState()) {
+              case KEY_STATE_COMPLETED, KEY_STATE_FAILED -> response;
+              default -> throw OncewardException.unknownOutcome();
+            };
+        case CONFLICT -> throw new OncewardException.Conflict();
+        case IN_PROGRESS ->
+            throw new OncewardException.InProgress(
+                Duration.ofNanos(Durations.nanos(response.getInProgress().getRetryAfter())));
+        case IN_DOUBT -> throw new OncewardException.InDoubt(response.getInDoubt());
+        case OUTCOME_NOT_SET -> throw OncewardException.unknownOutcome();
+      };
+    }
+
+    private BeginResponse begin() throws InterruptedException {
+      sentNanos = System.nanoTime();
+      return response(await(transport.send(call(request), trace)));
+    }
+
+    private BeginResponse beginAndWait(long nanos) throws InterruptedException {
+      var waiting = request.toBuilder().setWait(Durations.proto(Duration.ofNanos(nanos))).build();
+      sentNanos = System.nanoTime();
+      BatchResult result = await(transport.send(call(waiting), trace, 0));
+      // The time spent waiting doesn't count as retry time.
+      return Transport.failedInTransit(result) ? begin() : response(result);
+    }
+
+    private static BatchCall call(BeginRequest request) {
+      return BatchCall.newBuilder().setBegin(request).build();
+    }
+
+    private BatchResult await(CompletableFuture<BatchResult> answer) throws InterruptedException {
+      latest = answer;
+      try {
+        return answer.get();
+      } catch (ExecutionException e) {
+        throw new IllegalStateException(e);
+      }
+    }
+
+    private static BeginResponse response(BatchResult result) {
+      if (result.hasError()) {
+        throw OncewardException.of(result);
+      }
+      return result.getBegin();
+    }
+
+    /** Releases the key if the last Begin may have got it, after that Begin has ended. */
+    @SuppressWarnings("FutureReturnValueIgnored")
+    void withdraw() {
+      latest.thenAccept(
+          result -> {
+            if (result.getBegin().hasAcquired() || Transport.failedInTransit(result)) {
+              var release =
+                  FailRequest.newBuilder()
+                      .setId(request.getId())
+                      .setAttemptId(request.getAttemptId())
+                      .setKind(FailureKind.FAILURE_KIND_RETRYABLE)
+                      .setReason("the caller gave up before the work began");
+              transport.sendInBackground(BatchCall.newBuilder().setFail(release).build(), trace);
+            }
+            transport.leave();
+          });
+    }
+  }
+}

@@ -1,0 +1,35 @@
+package onceward;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import java.nio.ByteBuffer;
+import java.security.MessageDigest;
+import java.security.NoSuchAlgorithmException;
+import java.util.HexFormat;
+
+/** SHA-256 over parts, each behind its length, as every client computes it. */
+final class Digest {
+  private final MessageDigest sha256;
+
+  Digest() {
+    try {
+      sha256 = MessageDigest.getInstance("SHA-256");
+    } catch (NoSuchAlgorithmException e) {
+      throw new IllegalStateException(e);
+    }
+  }
+
+  Digest add(String part) {
+    return add(part.getBytes(UTF_8));
+  }
+
+  Digest add(byte[] part) {
+    sha256.update(ByteBuffer.allocate(Integer.BYTES).putInt(part.length).array());
+    sha256.update(part);
+    return this;
+  }
+
+  String hex() {
+    return HexFormat.of().formatHex(sha256.digest());
+  }
+}

@@ -1,0 +1,130 @@
+package onceward;
+
+import io.opentelemetry.context.Context;
+import java.lang.reflect.Type;
+import java.net.InetAddress;
+import java.net.UnknownHostException;
+import java.util.ArrayList;
+import java.util.Collection;
+import java.util.List;
+import java.util.Objects;
+import java.util.UUID;
+import java.util.concurrent.Callable;
+import java.util.concurrent.ExecutionException;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
+import onceward.v1.IdempotencyServiceGrpc;
+import onceward.v1.KeyId;
+import org.jspecify.annotations.Nullable;
+import tools.jackson.core.type.TypeReference;
+
+/** The client. It is thread-safe: make one, share it, and close it when the application stops. */
+public final class Onceward implements AutoCloseable {
+  final Transport transport;
+  final Json json;
+  final Codec codec;
+  final String host = hostName();
+  private final String namespace;
+
+  Onceward(Transport transport, String namespace, Json json, Codec codec) {
+    this.transport = transport;
+    this.namespace = namespace;
+    this.json = json;
+    this.codec = codec;
+  }
+
+  /** Starts from ONCEWARD_URL, ONCEWARD_TOKEN and ONCEWARD_NAMESPACE. */
+  public static OncewardBuilder builder() {
+    return new OncewardBuilder();
+  }
+
+  /** Makes a random key. Make it once for a request, and send it with every retry. */
+  public static String newKey() {
+    return UUID.randomUUID().toString();
+  }
+
+  /** Describes one guarded call. Nothing is sent until {@link Call#run}. */
+  public <T> Call<T> call(String operation, String key, Class<T> resultType) {
+    return newCall(operation, key, resultType);
+  }
+
+  /** Describes a call whose result has a generic type. */
+  public <T> Call<T> call(String operation, String key, TypeReference<T> resultType) {
+    return newCall(operation, key, resultType.getType());
+  }
+
+  private <T> Call<T> newCall(String operation, String key, Type resultType) {
+    return new Call<>(this, keyId("", operation, key), resultType);
+  }
+
+  /** Makes the guarded call for one message. */
+  @FunctionalInterface
+  public interface MessageHandler<M, T> {
+    Result<T> handle(M message) throws Exception;
+  }
+
+  /** How one message ended: with either a result or an error. */
+  public record Handled<M, T>(M message, @Nullable Result<T> result, @Nullable Throwable error) {}
+
+  /**
+   * Handles messages on that many threads, and reports on each in order. A key is begun only when a
+   * worker is free for it, so a crash leaves at most {@code workers} keys in doubt.
+   */
+  public <M, T> List<Handled<M, T>> runAll(
+      Collection<M> messages, int workers, MessageHandler<M, T> handler)
+      throws InterruptedException {
+    if (workers < 1) {
+      throw new IllegalArgumentException("workers must be at least 1");
+    }
+    List<M> batch = List.copyOf(messages);
+    List<Callable<Result<T>>> tasks = new ArrayList<>();
+    for (M message : batch) {
+      tasks.add(Context.current().wrap(() -> handler.handle(message)));
+    }
+    ExecutorService pool = Executors.newFixedThreadPool(workers);
+    try {
+      List<Future<Result<T>>> futures = pool.invokeAll(tasks);
+      List<Handled<M, T>> handled = new ArrayList<>();
+      for (int i = 0; i < batch.size(); i++) {
+        try {
+          handled.add(new Handled<>(batch.get(i), futures.get(i).get(), null));
+        } catch (ExecutionException e) {
+          handled.add(new Handled<>(batch.get(i), null, e.getCause()));
+        }
+      }
+      return handled;
+    } finally {
+      pool.shutdownNow();
+    }
+  }
+
+  /** The raw RPCs, with this client's token and trace context. Set a deadline on each call. */
+  public IdempotencyServiceGrpc.IdempotencyServiceBlockingStub rpc() {
+    return IdempotencyServiceGrpc.newBlockingStub(transport.channel());
+  }
+
+  /** Names a key in this client's namespace, for the raw RPCs. */
+  public KeyId keyId(String tenant, String operation, String key) {
+    return KeyId.newBuilder()
+        .setNamespace(namespace)
+        .setTenant(Text.wellFormed("tenant", tenant))
+        .setOperation(Text.wellFormed("operation", operation))
+        .setKey(Text.wellFormed("key", key))
+        .build();
+  }
+
+  /** Refuses new calls, and waits up to 10 seconds for running ones and for pending writes. */
+  @Override
+  public void close() {
+    transport.close();
+  }
+
+  private static String hostName() {
+    try {
+      return InetAddress.getLocalHost().getHostName();
+    } catch (UnknownHostException e) {
+      return Objects.requireNonNullElse(System.getenv("HOSTNAME"), "unknown");
+    }
+  }
+}

@@ -1,0 +1,155 @@
+package onceward;
+
+import io.grpc.Status;
+import java.lang.reflect.Type;
+import java.time.Duration;
+import onceward.v1.BatchResult;
+import onceward.v1.CallError;
+
+/** Every error of this client. */
+public abstract class OncewardException extends RuntimeException {
+  private static final long serialVersionUID = 1;
+
+  private final String code;
+
+  OncewardException(String code, String message) {
+    super(message);
+    this.code = code;
+  }
+
+  /** A stable name for the error, the same in every language, such as {@code in_doubt}. */
+  public String code() {
+    return code;
+  }
+
+  static boolean losesLease(BatchResult result) {
+    return switch (result.getError().getReason()) {
+      case "LEASE_LOST", "ATTEMPT_ENDED", "ALREADY_FINISHED" -> true;
+      default -> false;
+    };
+  }
+
+  static OncewardException of(BatchResult result) {
+    CallError error = result.getError();
+    String status = Status.fromCodeValue(error.getCode()).getCode().name();
+    if (Transport.failedInTransit(result)) {
+      return new Unavailable("onceward can't be reached: " + status + ": " + error.getMessage());
+    }
+    String reason = error.getReason().isEmpty() ? status : error.getReason();
+    return new Rejected(reason, error.getMessage());
+  }
+
+  static Rejected unknownOutcome() {
+    return new Rejected("UNKNOWN_OUTCOME", "this client is too old for the service's answer");
+  }
+
+  /** The key belongs to a different request. */
+  public static final class Conflict extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    Conflict() {
+      super("conflict", "The key was used for a different request. Use a new key for this one.");
+    }
+  }
+
+  /** Another caller still holds the key. */
+  public static final class InProgress extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    private final Duration retryAfter;
+
+    InProgress(Duration retryAfter) {
+      super("in_progress", "Another attempt holds the key. Try again later with the same key.");
+      this.retryAfter = retryAfter;
+    }
+
+    /** When to ask again. */
+    public Duration retryAfter() {
+      return retryAfter;
+    }
+  }
+
+  /** An earlier attempt may have had its effect. */
+  public static final class InDoubt extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    private final onceward.v1.InDoubt doubt;
+
+    InDoubt(onceward.v1.InDoubt doubt) {
+      super(
+          "in_doubt",
+          "An earlier attempt may have had its effect. Give recover to look for it, set rerun if"
+              + " the work is safe to repeat, or have an operator resolve the key.");
+      this.doubt = doubt;
+    }
+
+    /** The number of that attempt. */
+    public int attemptNumber() {
+      return doubt.getAttemptNumber();
+    }
+
+    /** The last checkpoint, or no bytes. */
+    public byte[] checkpoint() {
+      return doubt.getCheckpoint().toByteArray();
+    }
+
+    /** How that attempt failed. Empty if its lease lapsed. */
+    public String reason() {
+      return doubt.getReason();
+    }
+  }
+
+  /** Another attempt or an operator took the key while the work ran. */
+  public static final class LeaseLost extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    LeaseLost() {
+      super("lease_lost", "Another attempt or an operator took the key. Ask again for its result.");
+    }
+  }
+
+  /** The work is done, but its result was not stored. */
+  public static final class ResultOmitted extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    ResultOmitted() {
+      super("result_omitted", "The work is done, but its result could not be stored.");
+    }
+  }
+
+  /** The work is done, but the codec can't read its result. */
+  public static final class ResultUnreadable extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    ResultUnreadable(Type type, Exception cause) {
+      super("result_unreadable", "The stored result can't be read as " + type.getTypeName());
+      initCause(cause);
+    }
+  }
+
+  /** The service gave no answer within the retry time. */
+  public static final class Unavailable extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    Unavailable(String message) {
+      super("unavailable", message);
+    }
+  }
+
+  /** The service refused the call, for example for a bad field or token. */
+  public static final class Rejected extends OncewardException {
+    private static final long serialVersionUID = 1;
+
+    private final String reason;
+
+    Rejected(String reason, String message) {
+      super("rejected", reason + ": " + message);
+      this.reason = reason;
+    }
+
+    /** The service's reason, such as {@code INVALID_FIELD}. */
+    public String reason() {
+      return reason;
+    }
+  }
+}

@@ -1,0 +1,105 @@
+package onceward;
+
+import static java.nio.charset.StandardCharsets.ISO_8859_1;
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import jakarta.servlet.ServletException;
+import jakarta.servlet.ServletInputStream;
+import jakarta.servlet.http.HttpServletRequest;
+import jakarta.servlet.http.Part;
+import java.io.ByteArrayOutputStream;
+import java.io.IOException;
+import java.io.InputStream;
+import java.net.URLEncoder;
+import java.util.Collection;
+import java.util.Locale;
+import java.util.StringJoiner;
+import java.util.regex.Pattern;
+import org.jspecify.annotations.Nullable;
+
+/**
+ * The body of a keyed request.
+ *
+ * @param bytes what was left to read, and so what the handler reads
+ * @param compared what stands for the body; written anew if the container has parsed it as a form
+ */
+@SuppressWarnings("ArrayRecordComponent")
+record RequestBody(byte[] bytes, byte[] compared) {
+  static final String FORM = "application/x-www-form-urlencoded";
+  private static final Pattern INITIAL = Pattern.compile("\\b[a-z]");
+
+  /** Null if the body is over the limit. */
+  static @Nullable RequestBody read(HttpServletRequest request, int maxBytes)
+      throws IOException, ServletException {
+    long declared = request.getContentLengthLong();
+    if (declared > maxBytes) {
+      return null;
+    }
+    String mediaType = Fingerprint.mediaType(request.getContentType());
+    boolean multipart = mediaType.equals("multipart/form-data");
+    if (multipart) {
+      // Has the container parse the parts if the servlet takes any. Later there would be none.
+      request.getParameterMap();
+    }
+    ServletInputStream in = request.getInputStream();
+    boolean drained = in.isFinished() && request.getHeader("Transfer-Encoding") != null;
+    byte[] bytes = in.readNBytes(maxBytes);
+    if (in.read() >= 0) {
+      return null;
+    }
+    byte[] compared = bytes;
+    if (bytes.length == 0 && declared != 0) {
+      if (multipart) {
+        compared = multipart(request, maxBytes);
+      } else if (mediaType.equals(FORM)) {
+        compared = form(request);
+      }
+      // With the body gone, every request under a key would look like the first.
+      if (compared != null && compared.length == 0 && (declared > 0 || drained)) {
+        throw new ServletException(
+            "An earlier filter has read the request's body. Map IdempotencyFilter before it.");
+      }
+    }
+    return compared == null ? null : new RequestBody(bytes, compared);
+  }
+
+  private static byte[] form(HttpServletRequest request) {
+    var form = new StringJoiner("&");
+    request
+        .getParameterMap()
+        .forEach(
+            (name, values) -> {
+              for (String value : values) {
+                form.add(URLEncoder.encode(name, UTF_8) + "=" + URLEncoder.encode(value, UTF_8));
+              }
+            });
+    return form.toString().getBytes(UTF_8);
+  }
+
+  /** Spells the parts as browsers do, so that their fingerprint is the same in every language. */
+  private static byte @Nullable [] multipart(HttpServletRequest request, int maxBytes)
+      throws IOException, ServletException {
+    Collection<Part> parts = request.getParts();
+    if (parts.stream().mapToLong(Part::getSize).sum() > maxBytes) {
+      return null;
+    }
+    byte[] delimiter = ("--" + Fingerprint.boundary(request.getContentType())).getBytes(ISO_8859_1);
+    var body = new ByteArrayOutputStream();
+    for (Part part : parts) {
+      var head = new StringBuilder("\r\n");
+      for (String name : part.getHeaderNames()) {
+        String spelt = INITIAL.matcher(name).replaceAll(c -> c.group().toUpperCase(Locale.ROOT));
+        part.getHeaders(name).forEach(value -> head.append(spelt + ": " + value + "\r\n"));
+      }
+      body.write(delimiter);
+      body.write(head.append("\r\n").toString().getBytes(UTF_8));
+      try (InputStream content = part.getInputStream()) {
+        content.transferTo(body);
+      }
+      body.write("\r\n".getBytes(UTF_8));
+    }
+    body.write(delimiter);
+    body.write("--\r\n".getBytes(UTF_8));
+    return body.toByteArray();
+  }
+}

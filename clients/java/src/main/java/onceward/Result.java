@@ -1,0 +1,13 @@
+package onceward;
+
+import org.jspecify.annotations.NullUnmarked;
+
+/**
+ * What a call came to.
+ *
+ * @param value what the work returned, as it reads back from its stored form; null if it was null
+ * @param replayed whether an earlier call stored the value
+ * @param recorded false if the work is done but the service has not confirmed the result
+ */
+@NullUnmarked
+public record Result<T>(T value, boolean replayed, boolean recorded) {}

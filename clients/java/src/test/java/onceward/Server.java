@@ -1,0 +1,37 @@
+package onceward;
+
+import java.io.IOException;
+import java.net.URI;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Objects;
+import org.jspecify.annotations.NullUnmarked;
+
+/** A real server on a database of its own. */
+@NullUnmarked
+record Server(Process process, URI url) implements AutoCloseable {
+  static final String BINARY =
+      Objects.requireNonNullElse(System.getenv("ONCEWARD_BIN"), "../../target/debug/onceward");
+
+  static Server start(Path database, String listen, String... flags) throws IOException {
+    List<String> command = new ArrayList<>(List.of(BINARY, "serve", "--listen=" + listen));
+    command.add("--database-url=sqlite://" + database);
+    command.add("--metrics-listen=127.0.0.1:0");
+    command.addAll(List.of(flags));
+    Process process =
+        new ProcessBuilder(command).redirectError(Path.of(database + ".log").toFile()).start();
+    Runtime.getRuntime().addShutdownHook(new Thread(process::destroyForcibly));
+    String line = Objects.requireNonNull(process.inputReader().readLine(), "no server started");
+    return new Server(process, URI.create(line.replaceAll(".*serving on (\\S+),.*", "$1")));
+  }
+
+  Onceward client() {
+    return Onceward.builder().url(url.toString()).build();
+  }
+
+  @Override
+  public void close() {
+    process.destroyForcibly().onExit().join();
+  }
+}

@@ -1,0 +1,157 @@
+package onceward;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
+import static org.junit.jupiter.api.Assertions.assertNotEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import java.net.URI;
+import java.net.http.HttpClient;
+import java.net.http.HttpRequest;
+import java.net.http.HttpResponse;
+import java.nio.file.Path;
+import java.util.List;
+import onceward.v1.BeginRequest;
+import org.jspecify.annotations.NullUnmarked;
+import org.junit.jupiter.api.AfterAll;
+import org.junit.jupiter.api.BeforeAll;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.Timeout;
+import org.junit.jupiter.api.io.TempDir;
+import org.junit.jupiter.params.ParameterizedTest;
+import org.junit.jupiter.params.provider.CsvSource;
+import org.junit.jupiter.params.provider.ValueSource;
+import org.springframework.boot.builder.SpringApplicationBuilder;
+import org.springframework.context.ConfigurableApplicationContext;
+
+/** The parts of the servlet API that the client suite can't see. */
+@NullUnmarked
+@Timeout(120)
+class SpringTest {
+  static final HttpClient HTTP =
+      HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build();
+  static final String FORM = "application/x-www-form-urlencoded";
+  static Server server;
+  static Onceward once;
+  static ConfigurableApplicationContext app;
+
+  final String key = Onceward.newKey();
+  final int runsBefore = SpringApp.RUNS.get();
+
+  @BeforeAll
+  static void start(@TempDir Path folder) throws Exception {
+    server = Server.start(folder.resolve("db"), "127.0.0.1:0");
+    once = server.client();
+    app =
+        new SpringApplicationBuilder(SpringApp.class)
+            .initializers(context -> context.getBeanFactory().registerSingleton("once", once))
+            .run("--server.address=127.0.0.1", "--server.port=0", "--spring.main.banner-mode=off");
+  }
+
+  @AfterAll
+  static void stop() {
+    app.close();
+    once.close();
+    server.close();
+  }
+
+  HttpResponse<String> post(String path, String type, String body, String earlierFilterReads)
+      throws Exception {
+    String port = app.getEnvironment().getProperty("local.server.port");
+    var request =
+        HttpRequest.newBuilder(URI.create("http://127.0.0.1:" + port + path))
+            .headers("Idempotency-Key", key, "Content-Type", type)
+            .header("Earlier-Filter-Reads", earlierFilterReads)
+            .POST(HttpRequest.BodyPublishers.ofString(body));
+    return HTTP.send(request.build(), HttpResponse.BodyHandlers.ofString());
+  }
+
+  HttpResponse<String> post(String path) throws Exception {
+    return post(path, "application/json", "{}", "nothing");
+  }
+
+  void assertReplay(HttpResponse<String> first, HttpResponse<String> repeat) {
+    assertEquals(List.of("true"), repeat.headers().allValues("Idempotent-Replayed"), repeat.body());
+    assertEquals(first.statusCode(), repeat.statusCode());
+    assertEquals(first.body(), repeat.body());
+    for (String name : List.of("Content-Type", "Location", "Vary", "Expires")) {
+      assertEquals(first.headers().allValues(name), repeat.headers().allValues(name), name);
+    }
+    assertNotEquals(
+        first.headers().allValues("Request-Id"), repeat.headers().allValues("Request-Id"));
+    assertEquals(runsBefore + 1, SpringApp.RUNS.get());
+  }
+
+  @ParameterizedTest
+  @CsvSource({
+    "/boot/writer, 200, 1 run",
+    "/boot/forward, 200, 1 run",
+    "/boot/redirect, 302, ''",
+    "/boot/declined, 402, timestamp",
+    "/bare/declined, 402, about:blank",
+    "/boot/callable, 200, run",
+    "/bare/callable, 200, run",
+    "/boot/declined-later, 402, timestamp",
+    "/bare/declined-later, 402, about:blank",
+    "/boot/stream, 200, streamed run",
+    "/bare/stream, 200, streamed run",
+    "/boot/servlet-async, 200, run"
+  })
+  void everyWayToAnswerReplays(String path, int status, String text) throws Exception {
+    var first = post(path);
+    assertEquals(status, first.statusCode());
+    assertTrue(first.body().contains(text), first.body());
+    assertReplay(first, post(path));
+  }
+
+  @ParameterizedTest
+  @ValueSource(
+      strings = {"/boot/broken-stream", "/bare/broken-stream", "/boot/timeout", "/bare/timeout"})
+  void anAsyncHandlerThatDoesNotEndWellLeavesDoubt(String path) throws Exception {
+    assertFalse(post(path).body().contains("run "));
+    assertTrue(post(path).body().contains("outcome-unknown"));
+    assertEquals(runsBefore + 1, SpringApp.RUNS.get());
+  }
+
+  @ParameterizedTest
+  @ValueSource(strings = {"nothing", "parameters"})
+  void aFormIsParsedAndCompared(String reads) throws Exception {
+    String path = "/boot/form?query=q";
+    var first = post(path, FORM, "name=Zo%C3%AB+A&amount=10", reads);
+    assertTrue(first.body().startsWith("Zoë A q run"), first.body());
+    assertReplay(first, post(path, FORM, "name=Zo%C3%AB+A&amount=10", reads));
+    assertEquals(422, post(path, FORM, "name=Zo%C3%AB+A&amount=99", reads).statusCode());
+  }
+
+  static String multipart(String boundary, String content) {
+    String head = "Content-Disposition: form-data; name=\"file\"; filename=\"a.txt\"";
+    return String.join("\r\n", "--" + boundary, head, "", content, "--" + boundary + "--", "");
+  }
+
+  @ParameterizedTest
+  @ValueSource(strings = {"nothing", "parameters"})
+  void anUploadIsParsedAndComparedWithoutItsBoundary(String reads) throws Exception {
+    String type = "multipart/form-data; boundary=";
+    var first = post("/boot/upload", type + "one", multipart("one", "text"), reads);
+    assertTrue(first.body().startsWith("text run"), first.body());
+    assertReplay(first, post("/boot/upload", type + "two", multipart("two", "text"), reads));
+    assertEquals(422, post("/boot/upload", type + "x", multipart("x", "else"), reads).statusCode());
+  }
+
+  @Test
+  void aParsedUploadHasTheFingerprintOfItsBytes() throws Exception {
+    String type = "multipart/form-data; boundary=b";
+    String body = multipart("b", "text");
+    post("/boot/upload", type, body, "nothing");
+    var raw = Fingerprint.of("POST", "/boot/upload", null, type, body.getBytes(UTF_8));
+    var begin = BeginRequest.newBuilder().setId(once.keyId("", "http", key));
+    assertTrue(once.rpc().begin(begin.setFingerprint(raw.digest()).build()).hasReplay());
+  }
+
+  @Test
+  void aBodyThatAnEarlierFilterTookIsNotTakenForAnEmptyOne() throws Exception {
+    assertEquals(500, post("/boot/writer", "application/json", "{}", "body").statusCode());
+    assertEquals(runsBefore, SpringApp.RUNS.get());
+  }
+}
