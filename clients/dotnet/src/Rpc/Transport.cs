@@ -1,0 +1,120 @@
+using System.Buffers;
+using System.Diagnostics;
+using System.Globalization;
+using System.Net;
+using System.Text.Json;
+
+namespace Onceward.Rpc;
+
+/// <summary>A request as JSON, with the trace that it was made in.</summary>
+internal sealed record EncodedCall(string Method, byte[] Json)
+{
+    public Activity? Trace { get; init; } = Activity.Current;
+}
+
+/// <summary>Makes unary calls in the Connect protocol.</summary>
+internal sealed class Transport : IDisposable
+{
+    public static readonly TimeSpan Deadline = TimeSpan.FromSeconds(5);
+
+    private readonly HttpClient _http;
+    private readonly Uri _server;
+
+    public Transport(OncewardOptions options, Func<string, CancellationToken, Task<IPAddress[]>>? resolve = null)
+    {
+        var url = options.Url.Trim();
+        if (!Uri.TryCreate(url.Contains("://", StringComparison.Ordinal) ? url : $"http://{url}", UriKind.Absolute, out var server)
+            || server is not { Scheme: "http" or "https", PathAndQuery: "/", UserInfo: "" })
+        {
+            throw new ArgumentException("Url must be host:port, http://host:port or https://host:port.", nameof(options));
+        }
+
+        var token = options.Token?.Trim() ?? "";
+        if (token.AsSpan().ContainsAnyExceptInRange('!', '~'))
+        {
+            throw new ArgumentException("Token must be visible ASCII.", nameof(options));
+        }
+
+        _server = server;
+        _http = new HttpClient(new Balancer(server, Tls.For(server, options), resolve ?? Dns.GetHostAddressesAsync))
+        {
+            Timeout = Timeout.InfiniteTimeSpan,
+            MaxResponseContentBufferSize = 32 << 20,
+            DefaultRequestHeaders = { Authorization = token.Length == 0 ? null : new("Bearer", token) },
+        };
+    }
+
+    public async Task<T> SendAsync<T>(EncodedCall call, TimeSpan wait, CancellationToken cancellationToken)
+    {
+        // The server refuses a wait that is out of range; the deadline only has to let it say so.
+        var deadline = Deadline + TimeSpan.FromTicks(Math.Clamp(wait.Ticks, 0, Limits.Wait.Ticks));
+        using var timeout = CancellationTokenSource.CreateLinkedTokenSource(cancellationToken);
+        timeout.CancelAfter(deadline);
+        using var request = NewRequest(call, deadline);
+        try
+        {
+            using var response = await _http.SendAsync(request, timeout.Token).ConfigureAwait(false);
+            var body = await response.Content.ReadAsByteArrayAsync(timeout.Token).ConfigureAwait(false);
+            return response.StatusCode == HttpStatusCode.OK
+                ? JsonSerializer.Deserialize<T>(body, ProtoJson.Options) ?? throw new JsonException("The reply is null.")
+                : throw CallErrors.From(response, body);
+        }
+        catch (Exception error) when (error is not OncewardException)
+        {
+            // However it broke, the call may have arrived: callers must treat all of these alike.
+            cancellationToken.ThrowIfCancellationRequested();
+            var cause = timeout.IsCancellationRequested ? "no answer in time" : error.GetBaseException().Message;
+            throw new UnavailableException($"{_server.Authority}: {cause}", error);
+        }
+    }
+
+    public async Task<IReadOnlyList<BatchResult>> SendBatchAsync(IReadOnlyList<EncodedCall> calls, CancellationToken cancellationToken)
+    {
+        var json = new ArrayBufferWriter<byte>(calls.Sum(call => call.Json.Length + 16) + 512);
+        using (var writer = new Utf8JsonWriter(json))
+        {
+            writer.WriteStartObject();
+            writer.WriteStartArray("calls");
+            foreach (var call in calls)
+            {
+                writer.WriteStartObject();
+                writer.WritePropertyName(call.Method.ToLowerInvariant());
+                writer.WriteRawValue(call.Json, skipInputValidation: true);
+                writer.WriteEndObject();
+            }
+
+            writer.WriteEndArray();
+            writer.WriteEndObject();
+        }
+
+        var batch = new EncodedCall("Batch", json.WrittenSpan.ToArray()) { Trace = null };
+        var results = (await SendAsync<BatchResponse>(batch, default, cancellationToken).ConfigureAwait(false)).Results ?? [];
+        return results.Length == calls.Count
+            ? results
+            : throw new UnavailableException($"a batch of {calls.Count} calls got {results.Length} results");
+    }
+
+    public void Dispose() => _http.Dispose();
+
+    private HttpRequestMessage NewRequest(EncodedCall call, TimeSpan deadline)
+    {
+        var request = new HttpRequestMessage(HttpMethod.Post, new Uri(_server, $"/onceward.v1.IdempotencyService/{call.Method}"))
+        {
+            Content = new ByteArrayContent(call.Json) { Headers = { ContentType = new("application/json") } },
+        };
+        request.Headers.Add("connect-timeout-ms", ((long)deadline.TotalMilliseconds).ToString(CultureInfo.InvariantCulture));
+        if (call.Trace is { IdFormat: ActivityIdFormat.W3C } trace)
+        {
+            request.Headers.Add("traceparent", trace.Id);
+            // It comes from the application's own callers, and must not be able to fail a save.
+            if (trace.TraceStateString is { Length: > 0 and <= 512 } state && !state.AsSpan().ContainsAnyExceptInRange(' ', '~'))
+            {
+                request.Headers.Add("tracestate", state);
+            }
+        }
+
+        return request;
+    }
+
+    private sealed record BatchResponse(BatchResult[]? Results);
+}

@@ -1,0 +1,43 @@
+using System.Runtime.CompilerServices;
+
+namespace Onceward.Tests;
+
+internal static class Check
+{
+    public static readonly TimeSpan Patience = TimeSpan.FromSeconds(60);
+
+    public static void Equal<T>(T expected, T actual, [CallerArgumentExpression(nameof(actual))] string source = "") =>
+        True(EqualityComparer<T>.Default.Equals(expected, actual), $"{source} is {actual}, not {expected}");
+
+    public static void True(bool condition, [CallerArgumentExpression(nameof(condition))] string source = "")
+    {
+        if (!condition)
+        {
+            throw new InvalidOperationException($"Check failed: {source}");
+        }
+    }
+
+    public static async Task<T> Throws<T>(Func<Task> action)
+        where T : Exception
+    {
+        try
+        {
+            await action();
+        }
+        catch (T error)
+        {
+            return error;
+        }
+
+        throw new InvalidOperationException($"No {typeof(T).Name} was thrown.");
+    }
+
+    public static async Task Eventually(Func<Task<bool>> condition)
+    {
+        using var deadline = new CancellationTokenSource(Patience);
+        while (!await condition())
+        {
+            await Task.Delay(10, deadline.Token);
+        }
+    }
+}
