@@ -2,6 +2,8 @@
 
 mod bench;
 mod connect;
+mod guarded;
+mod keys;
 mod serve;
 mod token;
 
@@ -29,6 +31,10 @@ enum Command {
     /// Manage the tokens in an auth file
     #[command(subcommand)]
     Token(token::Command),
+    #[command(flatten)]
+    Keys(keys::Command),
+    #[command(flatten)]
+    Guarded(guarded::Command),
     /// Measure a running server with cycles of Begin and Complete
     Bench(bench::Arguments),
 }
@@ -58,6 +64,8 @@ fn run(command: Command) -> Result<ExitCode> {
                 println!("the schema is up to date");
             }
             Command::Token(command) => token::run(command)?,
+            Command::Keys(command) => return keys::run(command).await,
+            Command::Guarded(command) => return guarded::run(command).await,
             Command::Bench(arguments) => return bench::run(arguments).await,
         }
         Ok(ExitCode::SUCCESS)

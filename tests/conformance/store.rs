@@ -1,0 +1,219 @@
+//! What the coordinator relies on from a store, where no call through the API can force the case.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use onceward::{
+    domain::{Key, KeyHash, Record, State, Time},
+    store::{self, Loaded, Scan, Store, StoreError, Write},
+};
+
+use crate::support::{
+    database::{Database, Engine},
+    on_every_engine,
+};
+
+on_every_engine!(
+    a_write_needs_the_expected_version,
+    a_late_write_is_refused,
+    a_load_keeps_to_its_budget,
+    crossing_batches_all_commit,
+    a_scan_covers_a_large_table,
+);
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+async fn open(engine: Engine) -> (Arc<dyn Store>, Database) {
+    let database = Database::new(engine).await;
+    let store = store::open(&database.url).unwrap();
+    store.prepare(true).await.unwrap();
+    (store, database)
+}
+
+fn keys(count: usize) -> Vec<Key> {
+    let key = |n: usize| {
+        Key::new(
+            "n".into(),
+            format!("t{}", n % 5000),
+            "op".into(),
+            n.to_string(),
+        )
+    };
+    let mut keys: Vec<_> = (0..count).map(|n| key(n).unwrap()).collect();
+    keys.sort_by_key(|key| key.hash);
+    keys
+}
+
+/// A record that expires in the far future.
+fn record(version: i64) -> Record {
+    Record {
+        version,
+        state: State::Completed,
+        due_at: Time(1 << 52),
+        ..Record::default()
+    }
+}
+
+async fn write(
+    store: &dyn Store,
+    keys: &[Key],
+    expected_version: Option<i64>,
+    record: &Record,
+) -> Vec<KeyHash> {
+    let writes: Vec<_> = keys
+        .iter()
+        .map(|key| Write {
+            key,
+            expected_version,
+            record,
+        })
+        .collect();
+    let mut missed = store
+        .write(&writes, store.now().await.unwrap() + MINUTE)
+        .await
+        .unwrap();
+    missed.sort();
+    missed
+}
+
+fn hashes(keys: &[Key]) -> Vec<KeyHash> {
+    keys.iter().map(|key| key.hash).collect()
+}
+
+async fn a_write_needs_the_expected_version(engine: Engine) {
+    let (store, database) = open(engine).await;
+    let keys = keys(3);
+    assert_eq!(
+        write(&*store, &keys, Some(1), &record(2)).await,
+        hashes(&keys)
+    );
+    assert_eq!(
+        database.row_count().await,
+        0,
+        "an update must not revive a row"
+    );
+    assert_eq!(write(&*store, &keys[..1], None, &record(1)).await, []);
+    assert_eq!(
+        write(&*store, &keys[..2], None, &record(2)).await,
+        hashes(&keys[..1])
+    );
+    assert_eq!(
+        write(&*store, &keys, Some(1), &record(2)).await,
+        hashes(&keys[1..])
+    );
+    let loaded = store.load(&hashes(&keys), 0).await.unwrap();
+    assert_eq!(loaded.len(), 2);
+    assert!(
+        loaded
+            .iter()
+            .all(|(_, row)| matches!(row, Loaded::Whole(row) if *row == record(2)))
+    );
+}
+
+async fn a_late_write_is_refused(engine: Engine) {
+    let (store, database) = open(engine).await;
+    let late = Write {
+        key: &keys(1)[0],
+        expected_version: None,
+        record: &record(1),
+    };
+    let deadline = store.now().await.unwrap() - Duration::from_millis(5);
+    assert!(matches!(
+        store.write(&[late], deadline).await,
+        Err(StoreError::Unavailable(_))
+    ));
+    assert_eq!(database.row_count().await, 0);
+}
+
+async fn a_load_keeps_to_its_budget(engine: Engine) {
+    let (store, _database) = open(engine).await;
+    let keys = keys(20);
+    let sized = |bytes| Record {
+        response: vec![1; bytes].into(),
+        ..record(7)
+    };
+    write(&*store, &keys[..10], None, &sized(100_000)).await;
+    write(
+        &*store,
+        &keys[10..],
+        None,
+        &sized(store::SMALL_RESPONSE_BYTES),
+    )
+    .await;
+    for (budget, large) in [(0, 0), (300_000, 3), (399_999, 3), (1_000_000, 10)] {
+        let loaded = store.load(&hashes(&keys), budget).await.unwrap();
+        let deferred = loaded
+            .iter()
+            .filter(|(_, row)| matches!(row, Loaded::Deferred { version: 7 }));
+        assert_eq!((loaded.len(), deferred.count()), (20, 10 - large));
+    }
+}
+
+/// Each writer inserts some keys and updates the others, and every writer other ones.
+async fn crossing_batches_all_commit(engine: Engine) {
+    let (store, _database) = open(engine).await;
+    let keys = keys(1000);
+    for keys in keys.chunks(100) {
+        let writers = (0..4).map(async |writer| {
+            let (first, second) = (record(1), record(2));
+            let mut written = 0;
+            for round in 0..4 {
+                let writes =
+                    keys.iter()
+                        .enumerate()
+                        .map(|(n, key)| match (n + writer + round) % 2 {
+                            0 => Write {
+                                key,
+                                expected_version: None,
+                                record: &first,
+                            },
+                            _ => Write {
+                                key,
+                                expected_version: Some(1),
+                                record: &second,
+                            },
+                        });
+                let writes: Vec<_> = writes.collect();
+                let deadline = store.now().await.unwrap() + MINUTE;
+                match store.write(&writes, deadline).await {
+                    Ok(missed) => written += keys.len() - missed.len(),
+                    Err(error) => panic!("{error:?}"),
+                }
+            }
+            written
+        });
+        assert_eq!(
+            join_all(writers).await.iter().sum::<usize>(),
+            2 * keys.len()
+        );
+    }
+}
+
+async fn a_scan_covers_a_large_table(engine: Engine) {
+    let (store, _database) = open(engine).await;
+    let keys = keys(25_000);
+    for keys in keys.chunks(500) {
+        write(&*store, keys, None, &record(1)).await;
+    }
+    let mut scan = Scan {
+        namespace: "n".into(),
+        tenant: Some("t7".into()),
+        limit: 500,
+        ..Scan::default()
+    };
+    let mut found = Vec::new();
+    loop {
+        let page = store.scan(&scan).await.unwrap();
+        found.extend(page.rows.into_iter().map(|(key, _)| key));
+        scan.after = page.resume_after;
+        if scan.after.is_none() {
+            break;
+        }
+    }
+    assert_eq!(
+        found,
+        keys.into_iter()
+            .filter(|key| key.tenant == "t7")
+            .collect::<Vec<_>>()
+    );
+}

@@ -1,0 +1,193 @@
+//! A PostgreSQL server that a test owns, and so may restart, kill, promote or reconfigure.
+
+use std::{
+    fs,
+    net::TcpListener,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::{Pid, Uid, User},
+};
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tempfile::TempDir;
+
+use super::{database::server_url, eventually};
+
+/// Below the range that the kernel hands out, so that nothing takes it during a restart.
+pub fn spare_port() -> u16 {
+    let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..30_000));
+    ports
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
+}
+
+/// PostgreSQL and PgBouncer refuse to run as root.
+fn account() -> Option<User> {
+    Uid::effective()
+        .is_root()
+        .then(|| User::from_name("postgres").unwrap().unwrap())
+}
+
+pub fn unprivileged(program: impl AsRef<Path>, folder: &Path) -> Command {
+    let mut command = Command::new(program.as_ref());
+    if let Some(user) = account() {
+        std::os::unix::fs::chown(folder, Some(user.uid.as_raw()), None).unwrap();
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    }
+    command
+        .current_dir(folder)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null());
+    command
+}
+
+pub struct Cluster {
+    pub port: u16,
+    folder: TempDir,
+    postmaster: Option<Child>,
+}
+
+impl Cluster {
+    fn empty() -> Self {
+        Self {
+            port: spare_port(),
+            folder: tempfile::tempdir().unwrap(),
+            postmaster: None,
+        }
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let programs = PathBuf::from(server_url("ONCEWARD_TEST_POSTGRES_BIN"));
+        unprivileged(programs.join(name), self.folder.path())
+    }
+
+    /// Made, but not started.
+    pub fn create() -> Self {
+        let cluster = Self::empty();
+        let arguments = [
+            "-D",
+            "data",
+            "-U",
+            "postgres",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-sync",
+        ];
+        assert!(
+            cluster
+                .program("initdb")
+                .args(arguments)
+                .status()
+                .unwrap()
+                .success()
+        );
+        cluster
+    }
+
+    pub async fn running(settings: &str) -> Self {
+        let mut cluster = Self::create();
+        cluster.write("postgresql.auto.conf", settings);
+        cluster.start().await;
+        cluster
+    }
+
+    pub async fn standby(&self) -> Self {
+        let mut standby = Self::empty();
+        let arguments = [
+            "-D",
+            "data",
+            "-R",
+            "-c",
+            "fast",
+            "--no-sync",
+            "-d",
+            &self.url(),
+        ];
+        assert!(
+            standby
+                .program("pg_basebackup")
+                .args(arguments)
+                .status()
+                .unwrap()
+                .success()
+        );
+        standby.start().await;
+        standby
+    }
+
+    /// Puts a file in the data folder.
+    pub fn write(&self, name: &str, content: &str) {
+        let path = self.folder.path().join("data").join(name);
+        fs::write(&path, content).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        std::os::unix::fs::chown(&path, account().map(|user| user.uid.as_raw()), None).unwrap();
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self) -> String {
+        format!("postgres://postgres@{}/postgres", self.address())
+    }
+
+    pub async fn start(&mut self) {
+        let url = self.url();
+        let started = async || {
+            // After a kill, it refuses to start until the old backends have gone.
+            if self
+                .postmaster
+                .as_mut()
+                .is_none_or(|child| child.try_wait().unwrap().is_some())
+            {
+                let mut postgres = self.program("postgres");
+                postgres.args([
+                    "-D",
+                    "data",
+                    "-h",
+                    "127.0.0.1",
+                    "-k",
+                    "",
+                    "-p",
+                    &self.port.to_string(),
+                ]);
+                self.postmaster = Some(postgres.stderr(Stdio::null()).spawn().unwrap());
+            }
+            PgConnection::connect(&url).await.is_ok()
+        };
+        eventually("PostgreSQL takes connections", started).await;
+    }
+
+    /// SIGINT is a clean shutdown, SIGQUIT a crash of every process, and SIGKILL one of the first.
+    pub async fn stop(&mut self, signal: Signal) {
+        let mut postmaster = self.postmaster.take().unwrap();
+        kill(Pid::from_raw(postmaster.id() as i32), signal).unwrap();
+        eventually("PostgreSQL stops", async || {
+            postmaster.try_wait().unwrap().is_some()
+        })
+        .await;
+    }
+
+    pub async fn execute(&self, sql: &str) {
+        let mut db = PgConnection::connect(&self.url()).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(sql))
+            .execute(&mut db)
+            .await
+            .unwrap();
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if let Some(mut postmaster) = self.postmaster.take() {
+            kill(Pid::from_raw(postmaster.id() as i32), Signal::SIGQUIT).ok();
+            postmaster.wait().ok();
+        }
+    }
+}
