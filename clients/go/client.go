@@ -42,7 +42,8 @@ type Client struct {
 	closing    bool
 	closed     atomic.Bool
 	unfinished sync.WaitGroup // guarded calls and background writes
-	background chan struct{}  // one element for each background write
+
+	backgroundWrites atomic.Int32
 }
 
 // NewClient checks cfg. It connects on first use.
@@ -56,13 +57,12 @@ func NewClient(cfg Config) (*Client, error) {
 	}
 	host, _ := os.Hostname() // Only a hint for operators.
 	return &Client{
-		conn:       conn,
-		calls:      &batcher{rpc: pb.NewIdempotencyServiceClient(conn)},
-		namespace:  cmp.Or(cfg.Namespace, strings.TrimSpace(os.Getenv("ONCEWARD_NAMESPACE")), "default"),
-		host:       host,
-		retryTime:  cmp.Or(cfg.RetryTime, defaultRetryTime),
-		logger:     cmp.Or(cfg.Logger, slog.Default()),
-		background: make(chan struct{}, maxBackgroundWrites),
+		conn:      conn,
+		calls:     &batcher{rpc: pb.NewIdempotencyServiceClient(conn)},
+		namespace: cmp.Or(cfg.Namespace, strings.TrimSpace(os.Getenv("ONCEWARD_NAMESPACE")), "default"),
+		host:      host,
+		retryTime: cmp.Or(cfg.RetryTime, defaultRetryTime),
+		logger:    cmp.Or(cfg.Logger, slog.Default()),
 	}, nil
 }
 
@@ -132,25 +132,29 @@ func (c *Client) resend(ctx context.Context, limit time.Duration, try func() err
 	}
 }
 
-// writeLater resends a Complete or a Fail that no caller waits for, after any
-// earlier call has ended. Only an admitted call may use it.
-func (c *Client) writeLater(id *pb.KeyId, write *pb.BatchCall, earlier *pendingCall) {
-	select {
-	case c.background <- struct{}{}:
-	default:
+// writeLater resends a Complete or a Fail that no caller waits for. With
+// abandoned, it releases that Begin, once the Begin has ended. Only an admitted
+// call may use it.
+func (c *Client) writeLater(id *pb.KeyId, write *pb.BatchCall, abandoned *pendingCall) {
+	limit := int32(maxBackgroundWrites)
+	if abandoned != nil {
+		limit /= 2 // In an outage every request leaves a release, and results matter more.
+	}
+	if c.backgroundWrites.Add(1) > limit {
+		c.backgroundWrites.Add(-1)
 		c.logUnrecorded(id, errors.New("too many writes are pending"))
 		return
 	}
 	c.unfinished.Go(func() {
-		defer func() { <-c.background }()
-		if earlier != nil {
-			<-earlier.done
+		defer c.backgroundWrites.Add(-1)
+		if abandoned != nil {
+			<-abandoned.done
 		}
 		err := c.resend(context.Background(), backgroundRetryTime, func() error {
 			return c.calls.write(context.Background(), write)
 		})
 		// An abandoned Begin has usually acquired nothing to release.
-		if err != nil && (earlier == nil || !errors.Is(err, ErrLeaseLost)) {
+		if err != nil && (abandoned == nil || !errors.Is(err, ErrLeaseLost)) {
 			c.logUnrecorded(id, err)
 		}
 	})

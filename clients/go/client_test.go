@@ -175,3 +175,24 @@ func TestCloseWaitsForWorkAndItsWrite(t *testing.T) {
 	noError(t, <-closed)
 	equal(t, lookUp(t, connect(t, onceward.Config{URL: url}), "", "o", "k").GetState(), stateCompleted)
 }
+
+func TestReleasesInAnOutageDoNotCrowdOutAResult(t *testing.T) {
+	var broken atomic.Bool
+	client := connect(t, onceward.Config{RetryTime: 1, DialOptions: intercepting(func(_ context.Context, _ any, send func() error) error {
+		if broken.Load() {
+			return status.Error(codes.Unavailable, "dropped")
+		}
+		return send()
+	})})
+	result := must(onceward.Run(t.Context(), client, onceward.Job[int]{Operation: "o", Key: "k", Work: func(context.Context, *onceward.Attempt) (int, error) {
+		broken.Store(true)
+		for range 10_000 {
+			_, err := onceward.Run(t.Context(), client, returning("other", 1))
+			isError(t, err, onceward.ErrUnavailable)
+		}
+		return 7, nil
+	}}))
+	equal(t, result.Recorded, false)
+	broken.Store(false)
+	eventually(t, "the result is recorded", func() bool { return lookUp(t, client, "", "o", "k").GetState() == stateCompleted })
+}

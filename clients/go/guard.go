@@ -3,9 +3,12 @@ package onceward
 import (
 	"context"
 	"errors"
+	"time"
 
 	pb "onceward.invalid/onceward/oncewardpb"
 )
+
+const minLease = 100 * time.Millisecond
 
 // task is what Run, the middleware and the interceptor each reduce a call to.
 type task struct {
@@ -56,7 +59,8 @@ func (c *Client) guard(ctx context.Context, t *task) (replay *pb.Replay, recorde
 		cancelWork:   cancelWork,
 		checkpoint:   acquired.Checkpoint,
 	}
-	defer attempt.keepAlive(ctx, acquired.Lease.AsDuration(), sent)()
+	lease := max(acquired.Lease.AsDuration(), minLease) // What is left after a slow reply may be nothing.
+	defer attempt.keepAlive(ctx, lease, sent)()
 	recorded, err = t.perform(context.WithValue(workCtx, attemptKey{}, attempt), attempt, acquired.Recovering)
 	return nil, recorded, err
 }
