@@ -52,6 +52,8 @@ type Terms = Pick<BeginRequest, "lease" | "retention" | "takeOver" | "labels">;
 
 const MAX_WAIT_MS = 60_000;
 const WAIT_PAUSE_MS = 50;
+// An outage abandons a Begin for every request. Those must leave room for the results of real work.
+const RELEASE_SHARE = 0.5;
 const HOST = hostname();
 
 /** Checks the options that decide how a key is held. */
@@ -154,13 +156,14 @@ function abandon(
     kind: FailureKind.RETRYABLE,
     reason: "The caller gave up on Begin",
   };
-  void delivery.inBackground(`releasing a key of ${id.operation}`, async () => {
+  const release = async (): Promise<void> => {
     // A Fail that overtook the Begin would find nothing to release.
     await Promise.allSettled([asking]);
     await delivery.transport.call("fail", request, trace).catch((error) => {
       if (!meansLeaseLost(error)) throw error;
     });
-  });
+  };
+  void delivery.inBackground(`releasing a key of ${id.operation}`, release, RELEASE_SHARE);
 }
 
 function unlessAborted<T>(promise: Promise<T>, signal: AbortSignal): Promise<T> {

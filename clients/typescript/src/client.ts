@@ -71,15 +71,21 @@ export class Client {
     const transport = new Transport(channel);
     const onError = options.onError ?? ((error) => process.emitWarning(error));
     this.delivery = new Delivery(transport, retryMs, onError);
+    const raw =
+      <Name extends CallName>(name: Name) =>
+      (request: DeepPartial<Request<Name>>) =>
+        this.delivery.track(transport.call(name, request, activeTrace()));
     this.rpc = {
-      begin: (request) => transport.call("begin", request, activeTrace()),
-      complete: (request) => transport.call("complete", request, activeTrace()),
-      fail: (request) => transport.call("fail", request, activeTrace()),
-      extend: (request) => transport.call("extend", request, activeTrace()),
-      lookup: (request) => transport.call("lookup", request, activeTrace()),
+      begin: raw("begin"),
+      complete: raw("complete"),
+      fail: raw("fail"),
+      extend: raw("extend"),
+      lookup: raw("lookup"),
       batch: async (request) => {
         const bytes = BatchRequest.encode(BatchRequest.create(request)).finish();
-        return channel.call("Batch", bytes, BatchResponse.decode, activeTrace());
+        return this.delivery.track(
+          channel.call("Batch", bytes, BatchResponse.decode, activeTrace()),
+        );
       },
     };
   }

@@ -40,13 +40,13 @@ export class Delivery {
     }
   }
 
-  /** Goes on resending a write that nobody waits for. */
-  async inBackground(what: string, send: () => Promise<unknown>): Promise<void> {
+  /** Goes on resending a write that nobody waits for, if `share` of the budget has room for it. */
+  async inBackground(what: string, send: () => Promise<unknown>, share = 1): Promise<void> {
     this.retain();
     this.#backgroundWrites++;
     try {
-      if (this.#backgroundWrites > MAX_BACKGROUND_WRITES) {
-        throw new Unavailable(`${MAX_BACKGROUND_WRITES} writes are waiting already.`);
+      if (this.#backgroundWrites > MAX_BACKGROUND_WRITES * share) {
+        throw new Unavailable("Too many writes are waiting already.");
       }
       await this.resend(send, BACKGROUND_MS);
     } catch (error) {
@@ -65,6 +65,12 @@ export class Delivery {
     error.name = "OncewardWarning";
     // On its own stack, so that a listener that throws can't stop a result from being stored.
     queueMicrotask(() => this.onError(error));
+  }
+
+  /** Makes `close` wait for a call. */
+  track<T>(call: Promise<T>): Promise<T> {
+    this.retain();
+    return call.finally(() => this.release());
   }
 
   retain(): void {

@@ -29,7 +29,7 @@ export interface RunOptions<T = unknown> extends KeyOptions {
   /** Stands for a request that isn't JSON. Up to 255 bytes. */
   fingerprint?: string;
   /** Looks for the effect of an attempt in doubt. `null` or `undefined` means "nothing found". */
-  recover?: Work<T | null | undefined>;
+  recover?: Work<NoInfer<T> | null | undefined>;
   /** Says that an error of the work left nothing half done, as `Retryable` does. */
   retryable?: (error: unknown) => boolean;
   /** Stores the result as something other than JSON. */

@@ -221,3 +221,35 @@ test("the raw RPCs drive a key by hand", async (t) => {
   const { results } = await rpc.batch({ calls: [{ lookup: { id } }] });
   assert.equal(results[0].lookup.record.state, KeyState.COMPLETED);
 });
+
+test("close waits for a raw write", async (t) => {
+  const client = connect(t, { url });
+  const id = fresh();
+  const { attemptId } = (await client.rpc.begin({ id })).acquired;
+  await Promise.all([client.rpc.complete({ id, attemptId }), client.close()]);
+  assert.equal(await stateOf(connect(t, { url }), id.key, "o"), "COMPLETED");
+});
+
+test("abandoned Begins can't crowd a result out of the background writes", async (t) => {
+  const warnings = [];
+  const client = connect(t, { url, retryMs: 0, onError: ({ message }) => warnings.push(message) });
+  const [started, proceed, outage] = [gate(), gate(), gate()];
+  const options = fresh();
+  const running = client.run(options, () => {
+    started.open();
+    return proceed;
+  });
+  await started;
+  const { transport } = client.delivery;
+  const down = new Unavailable("down");
+  const call = transport.call;
+  transport.call = (name) => (name === "fail" ? outage : Promise.reject(down));
+  await client.runMany(Array.from({ length: 10_000 }, fresh), never);
+  proceed.open(7);
+  assert.equal((await running).recorded, false);
+  transport.call = call;
+  outage.open();
+  await client.close();
+  assert.equal((await connect(t, { url }).run(options, never)).value, 7);
+  assert.ok(warnings.length > 0 && warnings.every((message) => message.includes("releasing")));
+});

@@ -65,16 +65,20 @@ for (const [version, express] of [
       });
     }
 
-    test("an upload that was read already is refused, not taken for an empty one", async (t) => {
+    test("a body that was read into somewhere else is refused, not taken for an empty one", async (t) => {
       const { client, url, key } = await serve(t, (app, guard) => {
         const upload = (request, _response, next) => {
-          request.body = {};
+          request.body = request.is("multipart") ? { title: "a" } : {};
           request.resume().on("end", next);
         };
         app.post("/", upload, guard, echo);
       });
-      const headers = { "content-type": "multipart/form-data; boundary=b" };
-      assert.match((await post(url, key, { headers })).text, /read already/);
+      for (const type of ["multipart/form-data; boundary=b", "text/xml"]) {
+        assert.match(
+          (await post(url, key, { headers: { "content-type": type } })).text,
+          /read already/,
+        );
+      }
       assert.equal(await stateOf(client, key), undefined);
     });
 

@@ -51,11 +51,15 @@ async function bodyOf(request: Request & { rawBody?: unknown }, limit: number): 
   for (const kept of [rawBody, body]) {
     if (Buffer.isBuffer(kept)) return { contentType, bytes: kept };
   }
-  // Uploaded files are not in `body`, so two different uploads would pass for the same request.
-  if (body === undefined || mediaType(contentType)?.type === "multipart") {
+  // Different requests would pass for one if `body` lacks what was sent: uploaded files are kept
+  // elsewhere, and Express 4 leaves `{}` for a type that no parser took.
+  const type = mediaType(contentType);
+  const json = body === undefined ? undefined : toJson(body);
+  const placeholder = json === "{}" && !/(json|urlencoded)$/.test(type?.subtype ?? "");
+  if (json === undefined || placeholder || type?.type === "multipart") {
     throw new Error("The request's body was read already. Put idempotency() before what reads it.");
   }
-  return { contentType: "application/json", bytes: Buffer.from(toJson(body)) };
+  return { contentType: "application/json", bytes: Buffer.from(json) };
 }
 
 function hasBody({ headers }: IncomingMessage): boolean {
