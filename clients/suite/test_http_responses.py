@@ -63,7 +63,7 @@ async def test_a_handler_that_throws_leaves_doubt(case, answer):
 
 async def test_headers_replay_intact_and_in_order(case):
     headers = [
-        ("content-type", "application/json; charset=utf-8"),
+        ("content-type", "application/json;charset=utf-8"),  # Tomcat would drop a space.
         ("location", "/orders/1"),
         ("content-disposition", 'attachment; filename="a,b.txt"'),
         ("link", "</z>; rel=next"),

@@ -30,7 +30,7 @@ server.run()
 """
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["victim"])
+processes.set_forkserver_preload(["victim", "flask.testing", "pytest"])
 
 
 def wish_of(garage, **changes):

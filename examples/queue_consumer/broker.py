@@ -20,7 +20,7 @@ def query(database: str, sql: str, *values: object) -> list[Any]:
 
 
 class Broker:
-    def __init__(self, database: str, redeliver_after: float = 5) -> None:
+    def __init__(self, database: str, redeliver_after: float = 1) -> None:
         self._database = database
         self._redeliver_after = redeliver_after
         query(

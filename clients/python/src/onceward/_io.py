@@ -20,6 +20,7 @@ from ._transport import Call, Transport
 T = TypeVar("T")
 FIRST_BACKOFF_SECONDS = 0.05
 MAX_BACKOFF_SECONDS = 1.0
+CHAIN_SECONDS = 0.5
 
 
 class Blocking:
@@ -27,9 +28,14 @@ class Blocking:
     async def send(transport: Transport, call: Call) -> Any:
         answered = threading.Lock()
         answered.acquire()
-        call.notify = answered.release
-        transport.submit(call, may_block=True)
-        answered.acquire()
+        call.notify = partial(transport.sleepers.append, answered)
+        try:
+            transport.submit(call, may_block=True)
+            # The timeout mends the chain of wakings if a thread was interrupted in it.
+            while call.outcome is None:
+                answered.acquire(timeout=CHAIN_SECONDS)
+        finally:
+            transport.wake_next()
         return call.result()
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Sends calls from any thread. Calls that queue while the lanes are busy share one Batch."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -43,8 +44,9 @@ class Call:
         self.rpc: grpc.Future[Any] | None = None
 
     def finish(self, outcome: Any) -> None:
+        notify = self.notify  # Once there is an outcome, the caller may send the call again.
         self.outcome = outcome
-        self.notify()
+        notify()
 
     def result(self) -> Any:
         if isinstance(self.outcome, OncewardError):
@@ -65,6 +67,7 @@ class Transport:
             for name in _METHODS
         }
         self._queue: deque[Call] = deque()
+        self.sleepers: deque[threading.Lock] = deque()
         self._changed = threading.Condition(threading.Lock())
         self._in_flight = 0
         self._closed = False
@@ -86,6 +89,11 @@ class Transport:
                 return
             self._in_flight += 1
         self._send([call])
+
+    def wake_next(self) -> None:
+        """Answered threads wake one another in turn: all at once, they fight for the GIL."""
+        with contextlib.suppress(IndexError):
+            self.sleepers.popleft().release()
 
     def close(self) -> None:
         with self._changed:
@@ -129,6 +137,7 @@ class Transport:
                     self._start_alone(call)
                 else:
                     call.finish(outcome)
+            self.wake_next()
 
     def _exchange(self, calls: list[Call]) -> list[Any]:
         if len(calls) == 1:
@@ -147,12 +156,14 @@ class Transport:
             except Exception as error:
                 outcome = self._translate(error)
             call.finish(outcome)
+            self.wake_next()
 
         deadline = DEADLINE_SECONDS + (call.wait or 0)
         try:
             call.rpc = self._methods[call.method].future(call.request, deadline, self._traced(call))
         except Exception as error:
             call.finish(self._translate(error))
+            self.wake_next()
         else:
             call.rpc.add_done_callback(done)
 
