@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use prost::Message;
 use tonic::{Request, Response, Status};
+use uuid::Uuid;
 
 use super::{caller::Caller, replies, requests};
 use crate::{
@@ -11,7 +12,7 @@ use crate::{
     domain::{Answer, Key, KeyHash, Refusal, Time, check_name, parse_namespace},
     proto::{self, MAX_MESSAGE_BYTES, admin_service_server::AdminService},
     store::Scan,
-    telemetry::logs::AUDIT,
+    telemetry::{Telemetry, logs::AUDIT},
 };
 
 const DEFAULT_PAGE_SIZE: usize = 100;
@@ -22,11 +23,17 @@ const FORGET_PATIENCE: Duration = Duration::from_hours(1);
 
 pub struct Admin {
     coordinator: Arc<Coordinator>,
+    telemetry: Arc<Telemetry>,
+    replica_id: Uuid,
 }
 
 impl Admin {
-    pub fn new(coordinator: Arc<Coordinator>) -> Self {
-        Self { coordinator }
+    pub fn new(coordinator: Arc<Coordinator>, telemetry: Arc<Telemetry>) -> Self {
+        Self {
+            coordinator,
+            telemetry,
+            replica_id: Uuid::new_v4(),
+        }
     }
 }
 
@@ -252,12 +259,10 @@ impl AdminService for Admin {
         let deadline = caller.context(Duration::ZERO).deadline;
         let stats = tokio::time::timeout_at(deadline, self.coordinator.stats()).await;
         let mut stats = stats.map_err(|_| Refusal::store_unavailable())??;
-        stats.retain(|stats| {
-            caller.principal.may_use(&stats.namespace)
-                && wanted
-                    .as_ref()
-                    .is_none_or(|wanted| *wanted == stats.namespace)
-        });
+        let is_wanted = |namespace: &str| {
+            caller.principal.may_use(namespace) && wanted.as_ref().is_none_or(|w| w == namespace)
+        };
+        stats.retain(|stats| is_wanted(&stats.namespace));
         let namespaces = stats.into_iter().map(|stats| proto::NamespaceStats {
             namespace: stats.namespace,
             running_count: stats.running,
@@ -266,6 +271,8 @@ impl AdminService for Admin {
         });
         Ok(Response::new(proto::GetStatsResponse {
             namespaces: namespaces.collect(),
+            begin_counts: self.telemetry.metrics.begin_counts(is_wanted),
+            replica_id: self.replica_id.to_string(),
         }))
     }
 }

@@ -97,11 +97,12 @@ impl Gateway {
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
         let idempotency = Idempotency::new(coordinator.clone(), telemetry.clone());
+        let admin = Admin::new(coordinator, telemetry.clone());
         Ok(Self {
             access,
             telemetry,
             idempotency: IdempotencyServiceServer::new(idempotency),
-            admin: AdminServiceServer::new(Admin::new(coordinator)),
+            admin: AdminServiceServer::new(admin),
             standard: standard.prepare(),
             calls: Budget::new(MAX_CALLS),
             streams: Budget::new(MAX_STREAMS),

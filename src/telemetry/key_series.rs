@@ -1,6 +1,13 @@
 //! The series that are labelled by namespace and operation, within a budget.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use foldhash::HashMap;
 use metrics::{Counter, Gauge, counter, gauge};
@@ -50,6 +57,8 @@ const ENDINGS: [State; 4] = [
 /// All start at zero together, so that `increase()` sees an operation's first conflict.
 pub struct OperationSeries {
     begins: [Counter; 7],
+    /// The same counts for GetStats, because a `Counter` can't be read.
+    begin_counts: [AtomicU64; 7],
     finishes: [Counter; 4],
     pub lost_leases: Counter,
 }
@@ -57,6 +66,7 @@ pub struct OperationSeries {
 impl OperationSeries {
     pub fn began(&self, outcome: BeginOutcome) {
         self.begins[outcome as usize].increment(1);
+        self.begin_counts[outcome as usize].fetch_add(1, Relaxed);
     }
 
     pub fn finished(&self, state: State) {
@@ -127,6 +137,7 @@ impl KeySeries {
         let series = Arc::new(OperationSeries {
             begins: BeginOutcome::NAMES
                 .map(|o| counter!("onceward_begin_total", &with("outcome", o))),
+            begin_counts: Default::default(),
             finishes: ENDINGS.map(|s| counter!("onceward_finish_total", &with("state", s.name()))),
             lost_leases: counter!("onceward_lost_leases_total", &pair),
         });
@@ -138,6 +149,21 @@ impl KeySeries {
             self.operation_count += 1;
         }
         series
+    }
+
+    pub fn begin_counts(&self, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<String, u64> {
+        let namespaces = self.namespaces.iter().filter(|(name, _)| is_wanted(name));
+        let mut totals = [0; 7];
+        for series in namespaces.flat_map(|(_, series)| series.operations.values()) {
+            for (total, count) in totals.iter_mut().zip(&series.begin_counts) {
+                *total += count.load(Relaxed);
+            }
+        }
+        BeginOutcome::NAMES
+            .map(String::from)
+            .into_iter()
+            .zip(totals)
+            .collect()
     }
 
     pub fn set_unfinished<'a>(

@@ -1,6 +1,6 @@
 //! Every metric. Handles are made once, so that a call pays for an atomic add and no look-up.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use metrics::{
@@ -165,6 +165,11 @@ impl Metrics {
     pub fn operation(&self, namespace: &str, operation: &str) -> Arc<OperationSeries> {
         let known = self.keys.read().find(namespace, operation);
         known.unwrap_or_else(|| self.register(|| self.keys.write().add(namespace, operation)))
+    }
+
+    /// This replica's Begins in the wanted namespaces, by outcome.
+    pub fn begin_counts(&self, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<String, u64> {
+        self.keys.read().begin_counts(is_wanted)
     }
 
     /// Takes each namespace's running keys, keys in doubt and oldest doubt. The others go to zero.
