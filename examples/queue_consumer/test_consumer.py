@@ -29,9 +29,9 @@ class Watched(Consumer):
         return row
 
 
-def drain():
+def drain(lease_seconds=30):
     with onceward.Client() as once:
-        Watched(once, Broker("queue.db", 0.2), "ledger.db", lease_seconds=2).drain()
+        Watched(once, Broker("queue.db", 0.2), "ledger.db", lease_seconds).drain()
 
 
 def in_a_process(code):
@@ -69,7 +69,9 @@ def test_a_crash_after_the_effect_is_recovered(broker):
     ids = [f"m{number:02}" for number in range(20)]
     for message_id in [*ids[:10], "kills", *ids[10:]]:
         broker.publish(message_id, PAYMENT)
-    assert in_a_process("import test_consumer; test_consumer.drain()").returncode == -signal.SIGKILL
+    assert (
+        in_a_process("import test_consumer; test_consumer.drain(2)").returncode == -signal.SIGKILL
+    )
     assert in_a_process("import test_consumer; test_consumer.drain()").returncode == 0
     assert credited() == ["kills", *ids]
     assert runs("kills") == 1 and broker.dead_letters() == {}
