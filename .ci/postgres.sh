@@ -34,3 +34,28 @@ stop_postgres() {
     postgres_data=
   fi
 }
+
+# need_pgbouncer: exports ONCEWARD_TEST_PGBOUNCER. Prepared statements need PgBouncer 1.21, so this
+# unpacks Debian 13's package and its libraries beside the system, where the postgres user can read them.
+need_pgbouncer() {
+  local root=/opt/onceward-ci/pgbouncer libraries
+  export ONCEWARD_TEST_PGBOUNCER=$root/pgbouncer
+  [[ -x $ONCEWARD_TEST_PGBOUNCER ]] && return
+  mkdir -p "$root"/apt/{lists/partial,none}
+  (
+    cd "$root/apt"
+    apt-get update -qq
+    # shellcheck disable=SC2016
+    echo "deb $(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sort -u | sed -n 1p) trixie main" >sources.list
+    apt=(apt-get -qq -o APT::Sandbox::User=root -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::SourceParts=$PWD/none"
+      -o "Dir::State::Lists=$PWD/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$PWD" -o Acquire::Languages=none)
+    "${apt[@]}" update
+    "${apt[@]}" download pgbouncer libc6 libcares2 libevent-2.1-7t64 libssl3t64
+    for package in *.deb; do dpkg -x "$package" "$root"; done
+  )
+  rm -rf "$root/apt"
+  libraries=$root/usr/lib/$(uname -m)-linux-gnu
+  printf '#!/bin/sh\nexec %s --library-path %s %s "$@"\n' "$libraries"/ld-linux-*.so.* "$libraries" "$root/usr/sbin/pgbouncer" \
+    >"$ONCEWARD_TEST_PGBOUNCER"
+  chmod +x "$ONCEWARD_TEST_PGBOUNCER"
+}
