@@ -1,0 +1,358 @@
+"""Prints the Grafana dashboard: python helm/dashboard.py >helm/onceward/files/dashboard.json"""
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as styles
+from grafana_foundation_sdk.models import dashboard as model
+
+SOURCE = model.DataSourceRef(type_val="prometheus", uid="${datasource}")
+
+JOB = 'job="$job"'
+NAMESPACE = f'{JOB}, key_namespace=~"$key_namespace"'
+OPERATION = f'{NAMESPACE}, operation=~"$operation"'
+
+COLORS = {
+    "hit": "green",
+    "miss": "blue",
+    "conflict": "orange",
+    "in_progress": "yellow",
+    "in_doubt": "red",
+    "takeover": "purple",
+    "completed": "green",
+    "failed": "orange",
+    "released": "blue",
+}
+
+
+def rate(counter: str, selector: str, by: str = "job") -> str:
+    return f"sum by ({by}) (rate(onceward_{counter}{{{selector}}}[$__rate_interval]))"
+
+
+def quantile(share: float, histogram: str, by: str = "job") -> str:
+    return f"histogram_quantile({share}, {rate(f'{histogram}_bucket', JOB, f'{by}, le')})"
+
+
+def total(counter: str, selector: str) -> str:
+    """How much a counter grew in the time range.
+
+    increase() extrapolates, and misses what a new series counted before its first scrape, so it
+    is used only for a series that was reset. The others are subtracted, or counted from zero.
+    """
+    series = f"onceward_{counter}{{{selector}}}"
+    last = f"last_over_time({series}[$__range])"
+    return (
+        f"round(sum((increase({series}[$__range]) and resets({series}[$__range]) > 0)"
+        f" or ({last} - last_over_time({series}[1h] offset $__range)) >= 0"
+        f" or {last}))"
+    )
+
+
+def begins(outcome: str) -> str:
+    return total("begin_total", f'{OPERATION}, outcome=~"{outcome}"')
+
+
+def stored(gauge: str) -> str:
+    """Every replica reports the database's figure, and one that lost the database an old one."""
+    return (
+        f"max by (key_namespace) (onceward_{gauge}{{{NAMESPACE}}}"
+        f" and on (instance) onceward_store_up{{{JOB}}} == 1)"
+    )
+
+
+def figure(
+    title: str, description: str, query: str, unit: str = "locale", **colors_from: float
+) -> stat.Panel:
+    """One number. Each keyword is a color and the value at which it starts, in rising order."""
+    steps = [model.Threshold(value=value, color=color) for color, value in colors_from.items()]
+    return (
+        stat.Panel()
+        .title(title)
+        .description(description)
+        .datasource(SOURCE)
+        .with_target(prometheus.Dataquery().ref_id("A").expr(query).instant())
+        .unit(unit)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .graph_mode(styles.BigValueGraphMode.NONE)
+        .thresholds(
+            dashboard.ThresholdsConfig()
+            .mode(model.ThresholdsMode.ABSOLUTE)
+            .steps([model.Threshold(value=None, color="text"), *steps])
+        )
+        .span(6)
+        .height(4)
+    )
+
+
+def graph(title: str, description: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
+    """`queries` maps each legend to its query."""
+    panel = (
+        timeseries.Panel()
+        .title(title)
+        .description(description)
+        .datasource(SOURCE)
+        .unit(unit)
+        .min(0)
+        .fill_opacity(10)
+        .color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC))
+        .legend(common.VizLegendOptions().show_legend(True))
+        .tooltip(common.VizTooltipOptions().mode(styles.TooltipDisplayMode.MULTI))
+        .span(8)
+        .height(8)
+    )
+    for ref_id, (legend, query) in zip("ABCD", queries.items(), strict=False):
+        target = prometheus.Dataquery().ref_id(ref_id).expr(query).legend_format(legend)
+        panel.with_target(target.range())
+    return panel
+
+
+def colored(panel: timeseries.Panel) -> timeseries.Panel:
+    for name, color in COLORS.items():
+        fixed = model.DynamicConfigValue("color", {"mode": "fixed", "fixedColor": color})
+        panel.override_by_name(name, [fixed])
+    return panel
+
+
+def duplicates() -> list[stat.Panel | timeseries.Panel]:
+    hits = rate("begin_total", f'{OPERATION}, outcome="hit"', "key_namespace, operation")
+    conflicts = rate("begin_total", f'{OPERATION}, outcome="conflict"', "key_namespace, operation")
+    return [
+        figure("Hits", "Retries answered with the stored response.", begins("hit"), green=1),
+        figure("Misses", "Begins that acquired a new or released key.", begins("miss")),
+        figure("Conflicts", "Keys reused for a different request.", begins("conflict"), orange=1),
+        figure(
+            "Hit ratio",
+            "Hits as a share of hits and misses.",
+            f"{begins('hit')} / ({begins('hit|miss')} > 0)",
+            "percentunit",
+        ),
+        colored(
+            graph(
+                "Begins by outcome",
+                "Only miss and takeover start new work.",
+                "ops",
+                {"{{outcome}}": rate("begin_total", OPERATION, "outcome")},
+            )
+        ),
+        graph(
+            "Hits by operation",
+            "The ten with the most retries.",
+            "ops",
+            {"{{key_namespace}} {{operation}}": f"topk(10, {hits})"},
+        ),
+        graph(
+            "Conflicts by operation",
+            "The ten whose callers most often reuse a key.",
+            "ops",
+            {"{{key_namespace}} {{operation}}": f"topk(10, {conflicts})"},
+        ),
+    ]
+
+
+def attention() -> list[stat.Panel | timeseries.Panel]:
+    any_operation = "The operation filter does not apply."
+    return [
+        figure(
+            "Keys in doubt",
+            f"Attempts that ended without saying whether their effect happened. {any_operation}",
+            f"sum({stored('keys_in_doubt')})",
+            green=0,
+            red=1,
+        ),
+        figure(
+            "Oldest doubt",
+            f"How long the oldest has waited to be settled. {any_operation}",
+            f"max({stored('oldest_in_doubt_age_seconds')})",
+            "s",
+            red=600,
+        ),
+        figure(
+            "Running keys",
+            f"Attempts that hold a lease. {any_operation}",
+            f"sum({stored('keys_running')})",
+        ),
+        figure(
+            "Lost leases",
+            "Calls from workers that no longer held their key. Their work may have run twice.",
+            total("lost_leases_total", OPERATION),
+            red=1,
+        ),
+        graph(
+            "Keys in doubt by namespace",
+            any_operation,
+            "short",
+            {"{{key_namespace}}": stored("keys_in_doubt")},
+        ),
+        graph(
+            "Oldest doubt by namespace",
+            any_operation,
+            "s",
+            {"{{key_namespace}}": stored("oldest_in_doubt_age_seconds")},
+        ),
+        colored(
+            graph(
+                "Attempts by ending",
+                "As reported by Complete and Fail. A lease that lapses reports nothing.",
+                "ops",
+                {"{{state}}": rate("finish_total", OPERATION, "state")},
+            )
+        ),
+    ]
+
+
+def health() -> list[stat.Panel | timeseries.Panel]:
+    may_lose = f'max(onceward_store_may_lose_writes{{{JOB}, event="%s"}})'
+    answers = {
+        "0": model.ValueMappingResult(text="No"),
+        "1": model.ValueMappingResult(text="Yes"),
+    }
+    yes_or_no: list[model.ValueMapping] = [model.ValueMap(options=answers)]
+    return [
+        figure(
+            "Replicas serving",
+            "Replicas that answer Prometheus and reach the database.",
+            f"sum(onceward_store_up{{{JOB}}}) or vector(0)",
+            red=0,
+            green=1,
+        ),
+        figure(
+            "Since the last sweep",
+            "The time since any replica looked for expired keys.",
+            f"time() - max(onceward_last_sweep_timestamp_seconds{{{JOB}}} > 0)",
+            "s",
+            orange=300,
+        ),
+        figure(
+            "A crash can lose writes",
+            "Yes if the database does not sync its commits.",
+            may_lose % "crash",
+            red=1,
+        ).mappings(yes_or_no),
+        figure(
+            "A failover can lose writes",
+            "Yes without a synchronous standby, and always on SQLite.",
+            may_lose % "failover",
+            yellow=1,
+        ).mappings(yes_or_no),
+        graph(
+            "Unserved calls",
+            "Calls that got UNAVAILABLE, also inside a Batch.",
+            "ops",
+            {"{{reason}}": rate("unserved_calls_total", JOB, "reason")},
+        ),
+        graph(
+            "RPCs by code",
+            "A Batch is one RPC, and is OK even if calls in it fail.",
+            "reqps",
+            {"{{code}}": rate("rpc_duration_seconds_count", JOB, "code")},
+        ),
+        graph(
+            "RPC latency",
+            "Begin includes the time that callers asked to wait.",
+            "s",
+            {
+                "{{method}} p99": quantile(0.99, "rpc_duration_seconds", "method"),
+                "{{method}} median": quantile(0.5, "rpc_duration_seconds", "method"),
+            },
+        ),
+        graph(
+            "Database latency",
+            "The 99th percentile of each kind of call.",
+            "s",
+            {"{{call}}": quantile(0.99, "store_duration_seconds", "call")},
+        ),
+        graph(
+            "Database errors",
+            "Database calls that failed.",
+            "ops",
+            {"{{call}}": rate("store_errors_total", JOB, "call")},
+        ),
+        graph(
+            "Keys in a write",
+            "Concurrent calls share a commit, so this grows with load.",
+            "short",
+            {
+                "mean": f"{rate('store_write_rows_sum', JOB)}"
+                f" / {rate('store_write_rows_count', JOB)}",
+                "p99": quantile(0.99, "store_write_rows"),
+            },
+        ),
+        graph(
+            "Load by replica",
+            "Uneven lines mean that callers are pinned to one replica: use the headless Service.",
+            "ops",
+            {"{{instance}}": rate("begin_total", JOB, "instance")},
+        ),
+        graph(
+            "Queues and connections",
+            "A queue that stays long means that the database is the limit.",
+            "short",
+            {
+                "queued calls": f"sum(onceward_queued_calls{{{JOB}}})",
+                "waiting Begins": f"sum(onceward_waiters{{{JOB}}})",
+                "connections": f"sum(onceward_connections{{{JOB}}})",
+            },
+        ),
+        graph(
+            "Sweeper",
+            "Over a retention period, deletions should match misses.",
+            "ops",
+            {
+                "keys deleted": rate("swept_keys_total", JOB),
+                "sweeps failed": rate("sweep_errors_total", JOB),
+            },
+        ),
+    ]
+
+
+def variable(name: str, label: str, series: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(name)
+        .label(label)
+        .datasource(SOURCE)
+        .query(f"label_values({series}, {name})")
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.ALPHABETICAL_ASC)
+    )
+
+
+def any_of(choice: dashboard.QueryVariable) -> dashboard.QueryVariable:
+    everything = model.VariableOption(selected=True, text="All", value="$__all")
+    return choice.multi(True).include_all(True).all_value(".*").current(everything)
+
+
+def build() -> model.Dashboard:
+    board = (
+        dashboard.Dashboard("onceward")
+        .uid("onceward")
+        .tags(["onceward"])
+        .time("now-1h", "now")
+        .refresh("30s")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .with_variable(
+            dashboard.DatasourceVariable("datasource").label("Source").type("prometheus")
+        )
+        .with_variable(variable("job", "Installation", "onceward_build_info"))
+        .with_variable(
+            any_of(variable("key_namespace", "Namespace", f"onceward_keys_in_doubt{{{JOB}}}"))
+        )
+        .with_variable(
+            any_of(variable("operation", "Operation", f"onceward_begin_total{{{NAMESPACE}}}"))
+        )
+    )
+    rows = {
+        "Are duplicates being caught?": duplicates(),
+        "Does anything need a person?": attention(),
+        "Is the service well? (all namespaces)": health(),
+    }
+    for title, panels in rows.items():
+        board.with_row(dashboard.Row(title))
+        for panel in panels:
+            board.with_panel(panel)
+    built = board.build()
+    for number, numbered in enumerate(built.panels or [], start=1):
+        numbered.id_val = number
+    return built
+
+
+if __name__ == "__main__":
+    print(JSONEncoder(sort_keys=True, indent=1).encode(build()))

@@ -1,0 +1,43 @@
+{{- define "onceward.migrationPod" -}}
+metadata:
+  labels:
+    {{- include "onceward.labels" (list . "migration") | nindent 4 }}
+spec:
+  {{- include "onceward.pod" . | nindent 2 }}
+  restartPolicy: Never
+  {{- with .Values.extraInitContainers }}
+  initContainers:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  containers:
+    - name: migrate
+      {{- include "onceward.container" . | nindent 6 }}
+      args: [migrate]
+      env:
+        {{- include "onceward.env" . | nindent 8 }}
+      {{- with .Values.extraVolumeMounts }}
+      volumeMounts:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+  {{- with .Values.extraVolumes }}
+  volumes:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+
+{{- /*
+Not a hook, which would block a release that also brings its database or Secret: new servers stay
+unready until the schema is there. A Job cannot change, so each revision or change gets a new name.
+*/}}
+{{- if .Values.database.existingSecret }}
+{{- $pod := include "onceward.migrationPod" . }}
+{{- $suffix := print .Release.Revision $pod | sha256sum | trunc 8 | printf "-migrate-%s" -}}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "onceward.metadata" (list . "migration" $suffix) | nindent 2 }}
+spec:
+  backoffLimit: 10
+  template:
+    {{- $pod | nindent 4 }}
+{{- end }}

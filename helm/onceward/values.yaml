@@ -1,0 +1,173 @@
+image:
+  # Where you pushed the image that the Dockerfile builds.
+  repository: onceward
+  # The chart's appVersion if empty.
+  tag: ""
+  # Such as sha256:…; used instead of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Names every object, SQLite's volume included. RELEASE-onceward if empty.
+fullnameOverride: ""
+
+# 1 on SQLite, which allows no more, and 2 with a database.
+replicas: null
+
+database:
+  # A Secret that holds the database's URL. Without one, keys are stored in SQLite on a volume.
+  existingSecret: ""
+  secretKey: url
+  # Lets an upgrade move between SQLite and a database. The keys stay behind, so a retry of any
+  # earlier request runs again.
+  abandonKeys: false
+
+# SQLite's volume. It outlives the release.
+persistence:
+  size: 10Gi
+  # The cluster's default if empty. It must give a block device, not a network file system.
+  storageClass: ""
+  existingClaim: ""
+
+auth:
+  # Without authentication, whoever reaches the port can read and change any key.
+  enabled: true
+  # A Secret with an auth file under `auth.toml`. Without one, the chart generates two tokens.
+  existingSecret: ""
+  # More tokens beside the generated ones, as {name, sha256, namespaces, admin}.
+  tokens: []
+
+tls:
+  # A Secret with `tls.crt` and `tls.key`.
+  existingSecret: ""
+  certManager:
+    # Asks cert-manager for the certificate, such as {name: internal-ca, kind: ClusterIssuer}.
+    issuerRef: {}
+    # Beside the Services' names. `localhost` serves `kubectl port-forward`.
+    extraDnsNames: [localhost]
+  # The key of the same Secret that holds the issuer's certificate, for `helm test` and the notes.
+  # Empty for a certificate that the system trusts.
+  caKey: ca.crt
+  # A Secret with `ca.crt`. Callers must then show a certificate that it signed.
+  clientCASecret: ""
+
+server:
+  # "[::]" in an IPv6 cluster.
+  listenHost: 0.0.0.0
+  logFormat: json
+  logLevel: info
+  # How long a stopping replica keeps serving while callers move to the others. Unused on SQLite.
+  shutdownDelaySeconds: 5
+  # How long it then spends on calls under way.
+  shutdownTimeoutSeconds: 20
+
+service:
+  # A type that takes calls from outside the cluster also needs `networkPolicy.apiFrom`.
+  type: ClusterIP
+  port: 50051
+  annotations: {}
+clusterDomain: cluster.local
+
+networkPolicy:
+  enabled: true
+  # Who may reach each port, as NetworkPolicy peers. The default is every pod in the cluster.
+  apiFrom:
+    - namespaceSelector: {}
+  metricsFrom:
+    - namespaceSelector: {}
+  # NetworkPolicy egress rules for the servers. Egress is open if empty.
+  egress: []
+
+# Needs a database.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 6
+  # Of the CPU request.
+  targetCPUUtilizationPercentage: 70
+
+# Made only with a database: a budget for a single replica would protect nothing.
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+monitoring:
+  # The `job` label that the ServiceMonitor sets and the alerts select. NAMESPACE/NAME if empty.
+  job: ""
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    # Whatever your Prometheus selects by, such as {release: kube-prometheus-stack}.
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Where your copy of the runbook can be read.
+    runbookUrl: docs/runbook.md
+    # The names of alerts to leave out.
+    disabled: []
+  dashboard:
+    enabled: true
+    # What Grafana's sidecar looks for.
+    labels:
+      grafana_dashboard: "1"
+    annotations: {}
+
+# For `helm test` and the first call in the notes.
+tests:
+  # For a certificate that does not name the Service. The Service's URL if empty.
+  url: ""
+  # The key namespace that the test writes to.
+  namespace: default
+  # A Secret with `tls.crt` and `tls.key`, needed with `tls.clientCASecret`.
+  clientCertSecret: ""
+
+resources:
+  requests:
+    cpu: 250m
+    memory: 256Mi
+  limits:
+    memory: 1Gi
+
+# On OpenShift, which assigns the ids, set the three of them to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  # Otherwise every start opens the database file to the whole group.
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+# Each gets the servers' label selector unless it has its own.
+topologySpreadConstraints:
+  - topologyKey: topology.kubernetes.io/zone
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+
+# For the servers alone.
+podLabels: {}
+podAnnotations: {}
+affinity: {}
+
+# For every pod. No pod talks to the Kubernetes API, so none gets the account's token.
+serviceAccountName: ""
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+
+# For the servers and the migration: other ONCEWARD_* settings, OTEL_* variables, the database's
+# CA certificate, or a database proxy as an init container with `restartPolicy: Always`.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+extraInitContainers: []

@@ -1,0 +1,279 @@
+rule_files: [../onceward/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: one alert for a doubt that two replicas report, until it is settled
+    interval: 1m
+    input_series:
+      - series: 'onceward_oldest_in_doubt_age_seconds{job="onceward", instance="a", key_namespace="shop"}'
+        values: 0+60x12 0
+      - series: 'onceward_oldest_in_doubt_age_seconds{job="onceward", instance="b", key_namespace="shop"}'
+        values: 0+60x12 0
+    alert_rule_test:
+      - { alertname: OncewardKeysInDoubt, eval_time: 10m }
+      - { alertname: OncewardKeysInDoubt, eval_time: 13m }
+      - alertname: OncewardKeysInDoubt
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { job: onceward, key_namespace: shop, severity: warning }
+            exp_annotations:
+              summary: A key in shop has been in doubt for 11m 0s.
+              runbook_url: docs/runbook.md#oncewardkeysindoubt
+
+  - name: replicas' counts of keys in doubt are not added up
+    interval: 1m
+    input_series:
+      - series: 'onceward_keys_in_doubt{job="onceward", instance="a", key_namespace="shop"}'
+        values: 60x9 120x9
+      - series: 'onceward_keys_in_doubt{job="onceward", instance="b", key_namespace="shop"}'
+        values: 60x9 120x9
+    alert_rule_test:
+      - { alertname: OncewardManyKeysInDoubt, eval_time: 9m }
+      - { alertname: OncewardManyKeysInDoubt, eval_time: 14m }
+      - alertname: OncewardManyKeysInDoubt
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { job: onceward, key_namespace: shop, severity: critical }
+            exp_annotations:
+              summary: 120 keys in shop are in doubt.
+              runbook_url: docs/runbook.md#oncewardmanykeysindoubt
+
+  - name: a lost lease on a known series
+    interval: 1m
+    input_series:
+      - series: 'onceward_lost_leases_total{job="onceward", instance="a", key_namespace="shop", operation="charge"}'
+        values: 0x19 1x30
+    alert_rule_test:
+      - { alertname: OncewardLeasesLost, eval_time: 19m }
+      - { alertname: OncewardLeasesLost, eval_time: 40m }
+      - alertname: OncewardLeasesLost
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: { job: onceward, key_namespace: shop, operation: charge, severity: warning }
+            exp_annotations:
+              summary: A worker on charge in shop no longer held its key.
+              runbook_url: docs/runbook.md#oncewardleaseslost
+
+  - name: a lost lease in a series' first sample
+    interval: 1m
+    input_series:
+      - series: 'onceward_lost_leases_total{job="onceward", instance="a", key_namespace="shop", operation="charge"}'
+        values: _x20 1x30
+    alert_rule_test:
+      - { alertname: OncewardLeasesLost, eval_time: 40m }
+      - alertname: OncewardLeasesLost
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: { job: onceward, key_namespace: shop, operation: charge, severity: warning }
+            exp_annotations:
+              summary: A worker on charge in shop no longer held its key.
+              runbook_url: docs/runbook.md#oncewardleaseslost
+
+  - name: conflicts count only when they are many and a large share
+    interval: 1m
+    input_series:
+      - series: 'onceward_begin_total{job="onceward", outcome="conflict", key_namespace="shop", operation="charge"}'
+        values: 0+10x40
+      - series: 'onceward_begin_total{job="onceward", outcome="miss", key_namespace="shop", operation="charge"}'
+        values: 0+90x40
+      - series: 'onceward_begin_total{job="onceward", outcome="conflict", operation="busy", key_namespace="shop"}'
+        values: 0+10x40
+      - series: 'onceward_begin_total{job="onceward", outcome="miss", operation="busy", key_namespace="shop"}'
+        values: 0+990x40
+      - series: 'onceward_begin_total{job="onceward", outcome="conflict", operation="rare", key_namespace="shop"}'
+        values: 0+0.25x40
+    alert_rule_test:
+      - { alertname: OncewardManyConflicts, eval_time: 10m }
+      - alertname: OncewardManyConflicts
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { job: onceward, key_namespace: shop, operation: charge, severity: warning }
+            exp_annotations:
+              summary: 10% of Begins on charge in shop reuse a key for another request.
+              runbook_url: docs/runbook.md#oncewardmanyconflicts
+
+  - name: the last replica goes, while another installation is well
+    interval: 1m
+    input_series:
+      - series: 'onceward_build_info{job="onceward", instance="a"}'
+        values: 1x2 stale
+      - series: 'onceward_build_info{job="onceward", instance="b"}'
+        values: 1x9 stale
+      - series: 'onceward_build_info{job="other"}'
+        values: 1x20
+    alert_rule_test:
+      - { alertname: OncewardDown, eval_time: 9m }
+      - { alertname: OncewardDown, eval_time: 11m }
+      - alertname: OncewardDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { job: onceward, severity: critical }
+            exp_annotations:
+              summary: No replica of onceward answers Prometheus.
+              runbook_url: docs/runbook.md#oncewarddown
+
+  - name: one replica is down, and then all are
+    interval: 1m
+    input_series:
+      - series: 'up{job="onceward", instance="a"}'
+        values: 1x1 0x20
+      - series: 'up{job="onceward", instance="b"}'
+        values: 1x9 0x10
+    alert_rule_test:
+      - { alertname: OncewardReplicaDown, eval_time: 6m }
+      - { alertname: OncewardReplicaDown, eval_time: 12m }
+      - alertname: OncewardReplicaDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { job: onceward, instance: a, severity: warning }
+            exp_annotations:
+              summary: The replica a does not answer Prometheus.
+              runbook_url: docs/runbook.md#oncewardreplicadown
+
+  - name: a short loss of the database passes, and a longer one does not
+    interval: 1m
+    input_series:
+      - series: 'onceward_store_up{job="onceward", instance="a"}'
+        values: 1 0 1 1 0x5
+      - series: 'onceward_store_up{job="onceward", instance="b"}'
+        values: 1x9
+    alert_rule_test:
+      - { alertname: OncewardStoreUnavailable, eval_time: 1m }
+      - { alertname: OncewardStoreUnavailable, eval_time: 5m }
+      - alertname: OncewardStoreUnavailable
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { job: onceward, severity: critical }
+            exp_annotations:
+              summary: The database is unavailable to 1 of the replicas.
+              runbook_url: docs/runbook.md#oncewardstoreunavailable
+
+  - name: one failed write passes, and counts that keep failing do not
+    interval: 1m
+    input_series:
+      - series: 'onceward_store_errors_total{job="onceward", call="write"}'
+        values: 0 1x30
+      - series: 'onceward_store_errors_total{job="onceward", call="count"}'
+        values: 0+12x30
+    alert_rule_test:
+      - { alertname: OncewardStoreErrors, eval_time: 10m }
+      - alertname: OncewardStoreErrors
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: onceward, call: count, severity: warning }
+            exp_annotations:
+              summary: The database keeps failing count calls.
+              runbook_url: docs/runbook.md#oncewardstoreerrors
+
+  - name: unserved calls are a share of all calls
+    interval: 1m
+    input_series:
+      - series: 'onceward_unserved_calls_total{job="onceward", reason="OVERLOADED"}'
+        values: 0+99x20
+      - series: 'onceward_unserved_calls_total{job="onceward", reason="STORE_UNAVAILABLE"}'
+        values: 0+1x20
+      - series: 'onceward_begin_total{job="onceward", outcome="miss", key_namespace="shop", operation="charge"}'
+        values: 0+445x20
+      - series: 'onceward_finish_total{job="onceward", state="completed", key_namespace="shop", operation="charge"}'
+        values: 0+445x20
+    alert_rule_test:
+      - { alertname: OncewardCallsUnserved, eval_time: 4m }
+      - alertname: OncewardCallsUnserved
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { job: onceward, reason: OVERLOADED, severity: critical }
+            exp_annotations:
+              summary: 10% of calls get OVERLOADED.
+              runbook_url: docs/runbook.md#oncewardcallsunserved
+
+  - name: no call is served at all
+    interval: 1m
+    input_series:
+      - series: 'onceward_unserved_calls_total{job="onceward", reason="STORE_UNAVAILABLE"}'
+        values: 0x9 5+5x20
+    alert_rule_test:
+      - { alertname: OncewardCallsUnserved, eval_time: 9m }
+      - alertname: OncewardCallsUnserved
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: onceward, reason: STORE_UNAVAILABLE, severity: critical }
+            exp_annotations:
+              summary: 100% of calls get STORE_UNAVAILABLE.
+              runbook_url: docs/runbook.md#oncewardcallsunserved
+
+  - name: writes turn slow, while slow scans never count
+    interval: 1m
+    input_series:
+      - series: 'onceward_store_duration_seconds_bucket{job="onceward", call="write", le="0.25"}'
+        values: 0+100x14 1400x30
+      - series: 'onceward_store_duration_seconds_bucket{job="onceward", call="write", le="0.5"}'
+        values: 0+100x45
+      - series: 'onceward_store_duration_seconds_bucket{job="onceward", call="write", le="+Inf"}'
+        values: 0+100x45
+      - series: 'onceward_store_duration_seconds_bucket{job="onceward", call="scan", le="0.5"}'
+        values: 0x45
+      - series: 'onceward_store_duration_seconds_bucket{job="onceward", call="scan", le="+Inf"}'
+        values: 0+100x45
+    alert_rule_test:
+      - { alertname: OncewardSlowWrites, eval_time: 14m }
+      - { alertname: OncewardSlowWrites, eval_time: 20m }
+      - alertname: OncewardSlowWrites
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { job: onceward, severity: warning }
+            exp_annotations:
+              summary: One database write in a hundred takes 497.5ms or more.
+              runbook_url: docs/runbook.md#oncewardslowwrites
+
+  - name: one sweeping replica is enough
+    interval: 1m
+    input_series:
+      - series: 'onceward_last_sweep_timestamp_seconds{job="onceward", instance="a"}'
+        values: 0x50
+      - series: 'onceward_last_sweep_timestamp_seconds{job="onceward", instance="b"}'
+        values: 0+60x20 1200x30
+    alert_rule_test:
+      - { alertname: OncewardSweeperStalled, eval_time: 20m }
+      - { alertname: OncewardSweeperStalled, eval_time: 35m }
+      - alertname: OncewardSweeperStalled
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: { job: onceward, severity: warning }
+            exp_annotations:
+              summary: No replica is deleting expired keys.
+              runbook_url: docs/runbook.md#oncewardsweeperstalled
+
+  - name: only a crash's risk alerts
+    interval: 1m
+    input_series:
+      - series: 'onceward_store_may_lose_writes{job="onceward", event="failover"}'
+        values: 1x20
+      - series: 'onceward_store_may_lose_writes{job="onceward", event="crash"}'
+        values: 0x9 1x10
+    alert_rule_test:
+      - { alertname: OncewardStoreMayLoseWrites, eval_time: 9m }
+      - alertname: OncewardStoreMayLoseWrites
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { job: onceward, severity: warning }
+            exp_annotations:
+              summary: A crash of the database could lose acknowledged writes.
+              runbook_url: docs/runbook.md#oncewardstoremaylosewrites
+
+  - name: a file stays broken on one replica
+    interval: 1m
+    input_series:
+      - series: 'onceward_reload_failing{job="onceward", instance="a", file="tls"}'
+        values: 0 1x10
+      - series: 'onceward_reload_failing{job="onceward", instance="b", file="tls"}'
+        values: 0x11
+      - series: 'onceward_reload_failing{job="onceward", instance="a", file="auth"}'
+        values: 0 1 0x9
+    alert_rule_test:
+      - { alertname: OncewardReloadFailing, eval_time: 5m }
+      - alertname: OncewardReloadFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { job: onceward, file: tls, severity: warning }
+            exp_annotations:
+              summary: A changed tls file cannot be used, so the old one is still in force.
+              runbook_url: docs/runbook.md#oncewardreloadfailing

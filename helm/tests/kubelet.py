@@ -1,0 +1,108 @@
+"""Does a node's work: runs a pod's containers with their arguments, environment and volumes."""
+
+import os
+import re
+import shutil
+from contextlib import ExitStack, contextmanager
+
+from image import served_ports
+from processes import PATIENCE_SECONDS, request
+
+
+def selects(labels, pod):
+    return labels.items() <= pod["metadata"]["labels"].items()
+
+
+class Server:
+    def __init__(self, pod, process):
+        self.pod, self.process = pod, process
+        [self.container] = pod["spec"]["containers"]
+        actual = served_ports(process)
+        self.ports = {p["name"]: actual[p["containerPort"]] for p in self.container["ports"]}
+
+    def passes(self, probe):
+        get = self.container[probe]["httpGet"]
+        url = f"{get['scheme'].lower()}://127.0.0.1:{self.ports[get['port']]}{get['path']}"
+        return request(url)[0] == 200
+
+
+class Kubelet:
+    def __init__(self, image, namespace, folder):
+        self.image, self.namespace, self.folder = image, namespace, folder
+        # Maps a Service's HOST:PORT to the port of a running server.
+        self.routes = {}
+
+    @contextmanager
+    def serve(self, workload):
+        pod = self.namespace.admit(workload["spec"]["template"])
+        with self._start(pod, pod["spec"]["containers"][0]) as process:
+            server = Server(pod, process)
+            for service in self.namespace.all("services"):
+                assert selects(service["spec"]["selector"], pod)
+                host = f"{service['metadata']['name']}.{self.namespace.name}.svc"
+                for port in service["spec"]["ports"]:
+                    self.routes[f"{host}:{port['port']}"] = server.ports[port["targetPort"]]
+            yield server
+
+    def succeeds(self, pod):
+        for service in self.namespace.all("services"):
+            assert not selects(service["spec"]["selector"], pod)
+        for container in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]:
+            with self._start(pod, container) as process:
+                if process.wait(PATIENCE_SECONDS):
+                    return False
+        return True
+
+    def _environment(self, pod, container):
+        assert pod["spec"]["enableServiceLinks"] is False
+        env = {}
+        for variable in container.get("env", []):
+            match variable:
+                case {"value": value}:
+                    env[variable["name"]] = self._route(value)
+                case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}:
+                    env[variable["name"]] = pod["metadata"]["uid"]
+                case {"valueFrom": {"secretKeyRef": source}}:
+                    secret = self.namespace.secret(source["name"])
+                    if source["key"] in secret or not source.get("optional"):
+                        env[variable["name"]] = secret[source["key"]]
+                case _:
+                    raise NotImplementedError(variable)
+        return env
+
+    def _route(self, text):
+        return re.sub(r"([\w.-]+\.svc):\d+", lambda m: f"{m[1]}:{self.routes[m[0]]}", text)
+
+    def _mount(self, volume, path, group, cleanup):
+        path.mkdir(parents=True, exist_ok=True)
+        if secret := volume.get("secret"):
+            data = self.namespace.secret(secret["secretName"])
+            for item in secret["items"]:
+                (path / item["path"]).write_text(data[item["key"]])
+                (path / item["path"]).chmod(secret["defaultMode"])
+                os.chown(path / item["path"], 0, group)
+            return
+        name = volume["persistentVolumeClaim"]["claimName"]
+        claims = {c["metadata"]["name"]: c for c in self.namespace.all("persistentvolumeclaims")}
+        disk = self.folder / claims[name]["metadata"]["uid"]
+        disk.mkdir(exist_ok=True)
+        os.chown(disk, 0, group)
+        disk.chmod(0o2775)
+        disk.rename(path)
+        cleanup.callback(shutil.move, path, disk)
+
+    @contextmanager
+    def _start(self, pod, container):
+        ids = pod["spec"]["securityContext"]
+        hosts = {route.split(":")[0] for route in self.routes}
+        root = self.image.new_root(hosts, container["securityContext"]["readOnlyRootFilesystem"])
+        volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
+        env = self._environment(pod, container)
+        args = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], arg) for arg in container["args"]]
+        with ExitStack() as cleanup:
+            for mount in container.get("volumeMounts", []):
+                path = root / mount["mountPath"].lstrip("/")
+                self._mount(volumes[mount["name"]], path, ids["fsGroup"], cleanup)
+            user = (ids["runAsUser"], ids["runAsGroup"])
+            with self.image.start(root, args, env, user, [ids["fsGroup"]]) as process:
+                yield process

@@ -1,0 +1,65 @@
+"""What the chart refuses and renders without a cluster."""
+
+import json
+import os
+
+import pytest
+import yaml
+from processes import CHART, Failed, run
+
+TOKEN = {"name": "shop", "sha256": "a" * 64, "namespaces": ["shop"]}
+
+
+def render(helm, values):
+    env = {"KUBECONFIG": os.devnull}
+    text = run(helm, "template", CHART, "--values=-", input=json.dumps(values), env=env)
+    return {document["kind"]: document for document in yaml.safe_load_all(text) if document}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"replicas": 2}, "SQLite serves one replica"),
+        ({"autoscaling": {"enabled": True}}, "SQLite serves one replica"),
+        ({"replicaCount": 2}, "replicaCount"),
+        ({"database": {"existingsecret": "database"}}, "existingsecret"),
+        ({"auth": {"enabled": "false"}}, "boolean"),
+        ({"auth": {"enabled": None}}, "enabled"),
+        ({"auth": {"enabled": False, "existingSecret": "auth"}}, "need auth.enabled"),
+        ({"auth": {"existingSecret": "auth", "tokens": [TOKEN]}}, "not both"),
+        ({"auth": {"tokens": [TOKEN | {"sha256": "ow_secret"}]}}, "sha256"),
+        ({"auth": {"tokens": [TOKEN, TOKEN | {"sha256": "b" * 64}]}}, "name of .* used twice"),
+        ({"auth": {"tokens": [TOKEN, TOKEN | {"name": "b", "sha256": "A" * 64}]}}, "used twice"),
+        ({"tls": {"clientCASecret": "ca"}}, "needs tls.existingSecret"),
+        ({"tls": {"existingSecret": "a", "certManager": {"issuerRef": {"name": "b"}}}}, "not both"),
+        ({"extraEnv": [{"name": "ONCEWARD_DATABASE_URL"}]}, "use database.existingSecret"),
+        ({"monitoring": {"prometheusRule": {"enabled": True, "disabled": ["X"]}}}, "named X"),
+    ],
+)
+def test_bad_values_are_refused(helm, values, message):
+    with pytest.raises(Failed, match=message):
+        render(helm, values)
+
+
+def test_an_existing_claim_is_used_and_zero_replicas_stay_zero(helm):
+    objects = render(helm, {"replicas": 0, "persistence": {"existingClaim": "mine"}})
+    assert "PersistentVolumeClaim" not in objects
+    spec = objects["StatefulSet"]["spec"]
+    assert spec["replicas"] == 0
+    assert spec["template"]["spec"]["volumes"][0]["persistentVolumeClaim"] == {"claimName": "mine"}
+
+
+def test_alerts_can_be_left_out_and_link_to_a_runbook(helm):
+    options = {"enabled": True, "disabled": ["OncewardDown"], "runbookUrl": "https://wiki.test/r"}
+    [group] = render(helm, {"monitoring": {"prometheusRule": options}})["PrometheusRule"]["spec"][
+        "groups"
+    ]
+    links = {rule["alert"]: rule["annotations"]["runbook_url"] for rule in group["rules"]}
+    assert "OncewardDown" not in links
+    assert links["OncewardKeysInDoubt"] == "https://wiki.test/r#oncewardkeysindoubt"
+
+
+def test_the_chart_and_the_binary_have_one_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    version = run(os.environ["ONCEWARD_BIN"], "--version").split()[1]
+    assert chart["version"] == chart["appVersion"] == version
