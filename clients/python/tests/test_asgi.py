@@ -81,6 +81,12 @@ def test_half_a_request_is_not_begun(aonce, record):
     assert not record("http").state
 
 
+def test_a_body_that_was_read_earlier_is_not_taken_for_empty(aonce):
+    app = AsgiMiddleware(pytest.fail, aonce, tenant=SHARED)
+    reply = asyncio.run(post(app, {"type": "http.request"}, headers=[(b"content-length", b"10")]))
+    assert reply[0] == 400 and b"read it before" in reply[2]
+
+
 def test_a_file_is_stored_although_the_server_could_send_it_by_path(aonce, tmp_path):
     (tmp_path / "file").write_bytes(b"content")
     app = AsgiMiddleware(FileResponse(tmp_path / "file"), aonce, tenant=SHARED)

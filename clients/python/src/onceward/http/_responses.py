@@ -79,6 +79,11 @@ def in_progress(retry_after: int = 1) -> Problem:
     return Problem("in-progress", detail, ("retry-after", str(max(retry_after, 1))))
 
 
+def incomplete() -> Reply:
+    text = b"The request's body is cut short, or something read it before the idempotency check."
+    return Reply(400, [("content-type", "text/plain")], text)
+
+
 def store(status: int, headers: Headers, body: bytes | None) -> StoredResponse:
     kept = _storable(headers)
     size = sum(len(name) + len(value.encode()) for name, value in kept)

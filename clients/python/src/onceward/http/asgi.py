@@ -14,7 +14,7 @@ from .._io import Asyncio
 from .._lease import Lease
 from ._exchange import Recording, begin
 from ._requests import Incoming, check_size, check_tenant, read_key
-from ._responses import Headers, Problem, Reply, in_progress
+from ._responses import Headers, Problem, Reply, in_progress, incomplete
 from ._routes import Route, Routes, Scope, Tenant
 
 Message = MutableMapping[str, Any]
@@ -53,6 +53,8 @@ class AsgiMiddleware:
             return await _send(send, problem.reply)
         if body is None:
             return
+        if not body and (_header(scope, "content-length") or "").strip("0"):
+            return await _send(send, incomplete())
 
         raw_path = scope.get("raw_path")
         path = unquote_to_bytes(raw_path) if raw_path else scope["path"].encode()

@@ -12,7 +12,7 @@ from .._io import Blocking, drive
 from ._blocking import Answer, serve
 from ._exchange import begin
 from ._requests import Incoming, check_size, check_tenant, read_key
-from ._responses import OUTCOME_HEADER, Problem, Reply
+from ._responses import OUTCOME_HEADER, Problem, Reply, incomplete
 from ._routes import Routes, Scope, Tenant
 
 View = Callable[[HttpRequest], Any]
@@ -37,7 +37,7 @@ def _handle(client: Client, routes: Routes, get_response: View, request: Any) ->
             return get_response(request)
         body = _read_body(request, routes.max_request_bytes)
         if body is None:
-            return _response(Reply(400, [], b""))
+            return _response(incomplete())
         tenant = check_tenant(routes.tenant_of(route, request))
     except Problem as problem:
         return _response(problem.reply)

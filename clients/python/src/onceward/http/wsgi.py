@@ -13,7 +13,7 @@ from .._io import Blocking, drive
 from ._blocking import Answer, serve
 from ._exchange import begin
 from ._requests import Incoming, check_size, check_tenant, read_key
-from ._responses import Headers, Problem, Reply
+from ._responses import Headers, Problem, Reply, incomplete
 from ._routes import Route, Routes, Scope, Tenant
 
 _READ_BYTES = 1 << 16
@@ -43,7 +43,7 @@ class WsgiMiddleware:
                 return self._app(environ, start)
             body = _read_body(environ, self._routes.max_request_bytes)
             if body is None:
-                return _send(start, Reply(400, [], b""))
+                return _send(start, incomplete())
             tenant = check_tenant(self._routes.tenant_of(route, _rewound(environ, body)))
         except Problem as problem:
             return _send(start, problem.reply)
@@ -137,11 +137,13 @@ def _close_with(cleanup: contextlib.ExitStack, body: Iterable[bytes]) -> None:
 
 
 def _read_body(environ: WSGIEnvironment, limit: int) -> bytes | None:
-    """The whole body, or None if the caller left before its end."""
+    """The whole body, or None if it can't be had."""
     if length := environ.get("CONTENT_LENGTH"):
         if not length.isdecimal():
             return None
         check_size(int(length), limit)
+    elif "HTTP_TRANSFER_ENCODING" in environ and not environ.get("wsgi.input_terminated"):
+        return None
     wanted = int(length) if length else math.inf if environ.get("wsgi.input_terminated") else 0
     body = bytearray()
     while len(body) < wanted:
