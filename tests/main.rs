@@ -1,6 +1,13 @@
 //! Every test of the service. Those that need a database server are ignored by default.
 
+mod access;
 mod cli;
 mod client;
 mod conformance;
+mod digest;
+mod faults;
+mod history;
+mod process;
+mod rpc;
+mod simulation;
 mod support;

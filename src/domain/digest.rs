@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     key::{first_half, length_prefix},
-    limits::JSON_DEPTH,
+    limits::{JSON_DEPTH, JSON_NUMBER_BYTES},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +118,9 @@ fn string(text: &str, out: &mut Vec<u8>) {
 
 /// Writes the sign, the significant digits and the power of ten, without passing through a float.
 fn number(text: &str, out: &mut Vec<u8>) -> Option<()> {
+    if text.len() > JSON_NUMBER_BYTES {
+        return None;
+    }
     let (sign, text) = text
         .strip_prefix('-')
         .map_or((b'+', text), |rest| (b'-', rest));

@@ -124,7 +124,7 @@ impl Cluster {
     /// Puts a file in the data folder.
     pub fn write(&self, name: &str, content: &str) {
         let path = self.folder.path().join("data").join(name);
-        fs::write(&path, content).unwrap();
+        fs::write(&path, format!("{content}\n")).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
         std::os::unix::fs::chown(&path, account().map(|user| user.uid.as_raw()), None).unwrap();
     }

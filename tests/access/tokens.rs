@@ -1,0 +1,256 @@
+//! Every route is guarded alike.
+
+use onceward::{
+    client::Client,
+    proto::{batch_call::Call, *},
+};
+use serde_json::{Value, json};
+use tonic::Code;
+
+use super::Site;
+use crate::support::{
+    api::*,
+    eventually,
+    node::{Node, complaint, json_of},
+    uuid,
+};
+
+fn client(node: &Node, token: &str) -> Client {
+    node.builder().token(token).build().unwrap()
+}
+
+/// A valid request for every RPC, aimed at the namespace `shop`.
+fn every_rpc() -> [(&'static str, Value); 9] {
+    let id = json!({"namespace": "shop", "operation": "pay", "key": "k"});
+    let held = json!({"id": id, "attemptId": uuid()});
+    [
+        ("IdempotencyService/Begin", json!({"id": id})),
+        ("IdempotencyService/Complete", held.clone()),
+        (
+            "IdempotencyService/Fail",
+            json!({"id": id, "attemptId": uuid(), "kind": "FAILURE_KIND_IN_DOUBT"}),
+        ),
+        ("IdempotencyService/Extend", held),
+        ("IdempotencyService/Lookup", json!({"id": id})),
+        ("AdminService/ListKeys", json!({"namespace": "shop"})),
+        (
+            "AdminService/Resolve",
+            json!({"id": id, "version": "1", "state": "KEY_STATE_RELEASED"}),
+        ),
+        (
+            "AdminService/Forget",
+            json!({"namespace": "shop", "tenant": "ann"}),
+        ),
+        ("AdminService/GetStats", json!({"namespace": "shop"})),
+    ]
+}
+
+#[tokio::test]
+async fn every_rpc_needs_a_token_for_its_namespace_and_role() {
+    let site = Site::new();
+    let caller = site.grant("caller", "shop", false).await;
+    let admin = site.grant("admin", "shop", true).await;
+    let foreigner = site.grant("foreigner", "other", true).await;
+    let node = Node::start(&mut site.serve(&["--auth-file", "auth.toml"])).await;
+    for (rpc, request) in every_rpc() {
+        let status = async |authorization: Option<String>| {
+            let mut post = node.post(rpc).body(request.to_string());
+            if let Some(value) = authorization {
+                post = post.header("authorization", value);
+            }
+            json_of(post).await.0
+        };
+        for wrong in [
+            None,
+            Some(admin.clone()),
+            Some(format!("Bearer {admin}x")),
+            Some("Bearer ".into()),
+        ] {
+            assert_eq!(status(wrong).await, 401, "{rpc}");
+        }
+        assert_eq!(
+            status(Some(format!("Bearer {foreigner}"))).await,
+            403,
+            "{rpc}"
+        );
+        assert_eq!(
+            status(Some(format!("Bearer {caller}"))).await == 403,
+            rpc.starts_with("Admin"),
+            "{rpc}"
+        );
+        assert!(
+            matches!(status(Some(format!("bearer  {admin}"))).await, 200 | 400),
+            "{rpc}"
+        );
+    }
+    let anonymous = refusal(node.client().batch(Vec::new()).await);
+    assert_eq!(
+        (anonymous.code, &*anonymous.reason),
+        (Code::Unauthenticated, "UNAUTHENTICATED")
+    );
+    let by_default = TestKey::new(&client(&node, &caller));
+    assert_eq!(
+        reason(by_default.try_begin(|_| {}).await),
+        "PERMISSION_DENIED"
+    );
+}
+
+#[tokio::test]
+async fn a_caller_learns_nothing_about_another_namespace() {
+    let site = Site::new();
+    let (shop, other) = (
+        site.grant("shop", "shop", true).await,
+        site.grant("other", "other", true).await,
+    );
+    let rotated = site.grant("shop-2", "shop,third", false).await;
+    let node = Node::start(&mut site.serve(&["--auth-file", "auth.toml"])).await;
+    let (shop, other) = (client(&node, &shop), client(&node, &other));
+    let [cached, running, absent] =
+        ["a", "b", "c"].map(|name| TestKey::named(&shop, "shop", "", "pay", name));
+    running.acquire().await;
+    cached.finish(body("secret")).await;
+    assert_eq!(
+        replayed(cached.via(&client(&node, &rotated)).begin().await),
+        body("secret")
+    );
+
+    let denied = refusal(absent.via(&other).try_begin(|_| {}).await);
+    assert_eq!(denied.code, Code::PermissionDenied);
+    for key in [&cached, &running, &absent] {
+        assert_eq!(refusal(key.via(&other).try_begin(|_| {}).await), denied);
+        assert_eq!(refusal(key.via(&other).forget(true).await), denied);
+        let own = TestKey::named(&other, "other", "", "pay", &key.id.key).request();
+        let calls = vec![
+            Call::Begin(key.request()),
+            Call::Lookup(key.lookup_request()),
+            Call::Begin(own),
+        ];
+        let results = other.batch(calls).await.unwrap();
+        assert_eq!(results[..2], [Err(denied.clone()), Err(denied.clone())]);
+        assert!(results[2].is_ok());
+    }
+    assert_eq!(absent.lookup().await, None);
+    let stats = other
+        .admin()
+        .get_stats(GetStatsRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
+    assert_eq!(
+        stats
+            .namespaces
+            .iter()
+            .map(|s| &*s.namespace)
+            .collect::<Vec<_>>(),
+        ["other"]
+    );
+}
+
+#[tokio::test]
+async fn the_file_reloads_and_a_broken_one_changes_nothing() {
+    let site = Site::new();
+    let first = site.grant("first", "default", false).await;
+    // As Kubernetes mounts a Secret: a link, through a link that is swapped.
+    let publish = |version: &str| {
+        std::fs::create_dir(site.path(version)).unwrap();
+        std::fs::copy(site.path("auth.toml"), site.path(version).join("tokens")).unwrap();
+        std::os::unix::fs::symlink(version, site.path("..new")).unwrap();
+        std::fs::rename(site.path("..new"), site.path("..data")).unwrap();
+    };
+    publish("v1");
+    std::os::unix::fs::symlink("..data/tokens", site.path("tokens")).unwrap();
+    let node = Node::start(&mut site.serve(&["--auth-file", "tokens"])).await;
+    let works = async |token: &str| {
+        TestKey::new(&client(&node, token))
+            .try_begin(|_| {})
+            .await
+            .is_ok()
+    };
+    assert!(works(&first).await);
+
+    let second = site.grant("second", "default", false).await;
+    crate::support::node::stdout(&mut site.token(&["revoke", "--name", "first"])).await;
+    publish("v2");
+    eventually("the new token works", async || works(&second).await).await;
+    assert!(!works(&first).await);
+
+    site.write(
+        "auth.toml",
+        &format!("[[token]]\nname = \"pasted\"\nnamespaces = \"{second}\""),
+    );
+    publish("v3");
+    node.metric_reaches("onceward_reload_failing", &["auth"], 1.0)
+        .await;
+    assert!(works(&second).await);
+    eventually("it says so", async || {
+        node.log().contains("the old one stays in force")
+    })
+    .await;
+    assert!(
+        node.log().contains("line 3") && !node.log().contains(&second),
+        "{}",
+        node.log()
+    );
+
+    site.write("auth.toml", "");
+    publish("v4");
+    eventually("the last token is revoked", async || !works(&second).await).await;
+    node.metric_reaches("onceward_reload_failing", &["auth"], 0.0)
+        .await;
+}
+
+#[tokio::test]
+async fn an_open_address_needs_authentication() {
+    let complaint = complaint(&mut Site::new().serve(&["--listen", "0.0.0.0:0"])).await;
+    assert!(
+        complaint.contains("--auth-file") && complaint.contains("--insecure-no-auth"),
+        "{complaint}"
+    );
+}
+
+#[tokio::test]
+async fn logs_name_who_settled_a_key_and_hold_no_secrets() {
+    let site = Site::new();
+    let token = site.grant("on-call", "*", true).await;
+    let flags = [
+        "--auth-file",
+        "auth.toml",
+        "--log-format",
+        "json",
+        "--log-level",
+        "trace",
+    ];
+    let node = Node::start(&mut site.serve(&flags)).await;
+    let key = TestKey::named(
+        &client(&node, &token),
+        "shop",
+        "ann",
+        "pay",
+        "k\" level=\"ERROR",
+    );
+    let attempt = acquired(
+        key.begin_with(|begin| begin.json_payload = r#""SECRET""#.into())
+            .await,
+    );
+    key.fail(&attempt, FailureKind::InDoubt).await.unwrap();
+    key.resolve(KeyState::Released, |_| {}).await.unwrap();
+    key.complete(&attempt, body("SECRET")).await.unwrap();
+    key.forget(false).await.unwrap();
+    refusal(key.via(&client(&node, "SECRET")).try_begin(|_| {}).await);
+
+    let log = node.log();
+    for secret in ["SECRET", &token, &attempt.attempt_id] {
+        assert!(!log.contains(secret), "{log}");
+    }
+    let lines = log
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let audit = lines.filter(|line| line["target"] == "onceward::audit");
+    let audit: Vec<_> = audit
+        .map(|line| json!([line["message"], line["by"], line["key"], line["result"]]))
+        .collect();
+    assert_eq!(
+        audit,
+        ["Resolve", "Forget"].map(|action| json!([action, "on-call", key.id.key, "OK"]))
+    );
+}

@@ -1,0 +1,4 @@
+//! The server as a process: starting, outages and stopping.
+
+mod lifecycle;
+mod start_up;

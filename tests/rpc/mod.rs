@@ -1,0 +1,7 @@
+//! The protocols around the rules: limits, errors, JSON, the standard services and telemetry.
+
+mod json;
+mod limits;
+mod metrics;
+mod standard;
+mod traces;
