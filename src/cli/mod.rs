@@ -10,9 +10,12 @@ mod token;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::server::{self, config::Database};
+
+/// What a shell reports for SIGPIPE. Not 0, which from `begin` would be permission to work.
+const CLOSED_PIPE: u8 = 141;
 
 /// An idempotency service: a retried request must not book, charge or ship twice.
 #[derive(Parser)]
@@ -37,6 +40,8 @@ enum Command {
     Guarded(guarded::Command),
     /// Measure a running server with cycles of Begin and Complete
     Bench(bench::Arguments),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -49,7 +54,12 @@ pub fn main() -> ExitCode {
         }
     };
     run(cli.command).unwrap_or_else(|error| {
-        eprintln!("error: {}", without_secrets(&format!("{error:#}")));
+        if keys::is_closed_pipe(&error) {
+            return ExitCode::from(CLOSED_PIPE);
+        }
+        for line in without_secrets(&format!("error: {error:#}")).lines() {
+            keys::note(line);
+        }
         ExitCode::FAILURE
     })
 }
@@ -67,6 +77,12 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Keys(command) => return keys::run(command).await,
             Command::Guarded(command) => return guarded::run(command).await,
             Command::Bench(arguments) => return bench::run(arguments).await,
+            Command::Completions { shell } => {
+                // The generator panics if a write fails.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "onceward", &mut script);
+                keys::print(script)?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     });
@@ -87,4 +103,9 @@ fn without_secrets(message: &str) -> String {
         }
     }
     message
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    Cli::command().debug_assert();
 }

@@ -1,0 +1,219 @@
+//! `import`. It never changes a key that is running, in doubt or finished, so it can be run again.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
+use indicatif::ProgressBar;
+use tonic::Code;
+
+use super::{
+    Exit,
+    flags::Common,
+    import_line::{Defaults, Finished, ImportLine},
+    input::JsonLines,
+    output::{note, print_line, progress},
+    service::{Service, explain, resending},
+};
+use crate::{
+    client::CallError,
+    domain::limits::RETENTION,
+    proto::{
+        BeginResponse, MAX_BATCH_CALLS, batch_result::Result as Reply, begin_response::Outcome,
+    },
+    server::config::duration,
+};
+
+/// With one more key of the largest size, a batch still fits in a message.
+const BATCH_BYTES: usize = 1 << 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// One finished key a line, or - for standard input. A line looks like
+    /// {"operation":"orders.create","key":"k1","status_code":201,"body":"…"}
+    file: PathBuf,
+
+    /// The operation of lines that name none
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    operation: Option<String>,
+
+    /// How long to keep keys whose lines have no expire_time
+    #[arg(long, default_value = "24h", value_parser = duration)]
+    retention: Duration,
+
+    /// Check the file, and call no server
+    #[arg(long)]
+    dry_run: bool,
+
+    #[command(flatten)]
+    common: Common,
+}
+
+/// Every line that is not blank is counted once.
+#[derive(Default, serde::Serialize)]
+struct Tally {
+    imported: u64,
+    present: u64,
+    expired: u64,
+    skipped: u64,
+    bad: u64,
+}
+
+enum Fate {
+    Imported,
+    Present,
+    Skipped(&'static str),
+    Bad(String),
+}
+
+struct Import {
+    service: Service,
+    tally: Tally,
+    bar: ProgressBar,
+}
+
+pub async fn run(arguments: Arguments) -> Result<Exit> {
+    ensure!(
+        (RETENTION.min..=RETENTION.max).contains(&arguments.retention),
+        RETENTION.rule
+    );
+    let service = Service::new(&arguments.common.connection)?;
+    let defaults = Defaults {
+        namespace: service.namespace.clone(),
+        operation: arguments.operation,
+        retention: arguments.retention,
+    };
+    let lines = JsonLines::open(&arguments.file)?;
+    let bar = progress(None, "{spinner} line {human_pos}")?;
+    let mut import = Import {
+        service,
+        tally: Tally::default(),
+        bar,
+    };
+    let loaded = import.load(lines, &defaults, arguments.dry_run).await;
+    import.bar.finish_and_clear();
+    let Tally {
+        imported,
+        present,
+        expired,
+        skipped,
+        bad,
+    } = import.tally;
+    loaded
+        .with_context(|| format!("stopped after {imported} imported; it is safe to run again"))?;
+    if arguments.common.json {
+        print_line(serde_json::to_string(&import.tally)?)?;
+    } else if arguments.dry_run {
+        print_line(format!(
+            "{imported} to import, {expired} expired, {bad} bad"
+        ))?;
+    } else {
+        print_line(format!(
+            "{imported} imported, {present} already there, {expired} expired, {skipped} skipped, {bad} bad"
+        ))?;
+    }
+    ensure!(bad == 0, "mend the bad lines, and run it again");
+    Ok(Exit::after_skipping(skipped))
+}
+
+impl Import {
+    async fn load(
+        &mut self,
+        mut lines: JsonLines<ImportLine>,
+        defaults: &Defaults,
+        dry_run: bool,
+    ) -> Result<()> {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while let Some((number, line)) = lines.next()? {
+            match line.and_then(|line| line.check(defaults)) {
+                Err(error) => self.count(number, Fate::Bad(format!("{error:#}"))),
+                Ok(None) => self.tally.expired += 1,
+                Ok(Some(_)) if dry_run => self.count(number, Fate::Imported),
+                Ok(Some(finished)) => {
+                    bytes += finished.bytes();
+                    batch.push((number, finished));
+                }
+            }
+            if batch.len() == MAX_BATCH_CALLS / 2 || bytes >= BATCH_BYTES {
+                self.store(std::mem::take(&mut batch)).await?;
+                bytes = 0;
+            }
+            self.bar.set_position(number);
+        }
+        self.store(batch).await
+    }
+
+    /// Sends again whatever is unanswered, for as long as each round answers something.
+    async fn store(&mut self, mut batch: Vec<(u64, Finished)>) -> Result<()> {
+        while !batch.is_empty() {
+            let fates = resending(|| self.send(&batch)).await?;
+            for ((number, finished), fate) in std::mem::take(&mut batch).into_iter().zip(fates) {
+                match fate {
+                    Ok(fate) => self.count(number, fate),
+                    Err(error) if error.code == Code::PermissionDenied => {
+                        return Err(explain(error).context(format!("line {number}")));
+                    }
+                    Err(_) => batch.push((number, finished)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if no key at all was answered.
+    async fn send(
+        &self,
+        batch: &[(u64, Finished)],
+    ) -> Result<Vec<Result<Fate, CallError>>, CallError> {
+        let calls = batch.iter().flat_map(|(_, finished)| finished.calls());
+        let replies = self.service.client.batch(calls.collect()).await?;
+        let pairs = batch.iter().zip(replies.as_chunks().0);
+        let fates: Vec<_> = pairs
+            .map(|((_, finished), pair)| fate(finished, pair))
+            .collect();
+        match fates.first() {
+            Some(Err(error)) if fates.iter().all(Result::is_err) => Err(error.clone()),
+            _ => Ok(fates),
+        }
+    }
+
+    fn count(&mut self, number: u64, fate: Fate) {
+        let complain = |cause: &str| self.bar.suspend(|| note(format!("line {number}: {cause}")));
+        match fate {
+            Fate::Imported => self.tally.imported += 1,
+            Fate::Present => self.tally.present += 1,
+            Fate::Skipped(cause) => {
+                complain(&format!("skipped: {cause}"));
+                self.tally.skipped += 1;
+            }
+            Fate::Bad(cause) => {
+                complain(&cause);
+                self.tally.bad += 1;
+            }
+        }
+    }
+}
+
+fn fate(finished: &Finished, pair: &[Result<Reply, CallError>; 2]) -> Result<Fate, CallError> {
+    let outcome = match pair {
+        [_, Ok(_)] => return Ok(Fate::Imported),
+        [Ok(Reply::Begin(BeginResponse { outcome })), Err(error)]
+            if error.reason == "LEASE_LOST" =>
+        {
+            outcome
+        }
+        [Err(error), _] | [_, Err(error)] => return Err(error.clone()),
+    };
+    Ok(match outcome {
+        Some(Outcome::Replay(replay))
+            if replay.state() == finished.state
+                && replay.response.as_ref() == Some(&finished.response) =>
+        {
+            Fate::Present
+        }
+        Some(Outcome::Replay(_)) => Fate::Skipped("the key already has a different result"),
+        Some(Outcome::Conflict(_)) => Fate::Skipped("the key belongs to a different request"),
+        Some(Outcome::InDoubt(_)) => Fate::Skipped("the key is in doubt; use `onceward resolve`"),
+        _ => Fate::Skipped("another attempt holds the key"),
+    })
+}

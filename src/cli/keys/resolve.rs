@@ -1,0 +1,310 @@
+//! `resolve`. A verdict holds for the version of a key that was listed, and for no later one.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+use tonic::Code;
+
+use super::{
+    Exit,
+    flags::{Common, Filter, ResponseFlags, unknown_response},
+    input::{JsonLines, is_stdin},
+    inspect::no_such_key,
+    output::{key_count, key_name, note, print_line, progress, state_name, to_json},
+    service::{PATIENCE, Service, explain, within},
+};
+use crate::{
+    domain::Key,
+    proto::{KeyId, KeyState, ResolveRequest},
+};
+
+/// The keys are all gathered first, so that a bad line or a failed listing settles none.
+const MAX_KEYS: usize = 1_000_000;
+
+/// Calls in flight share the server's writes.
+const CONCURRENT_CALLS: usize = 32;
+
+const FILTERS: [&str; 3] = ["created_after", "created_before", "labels"];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Verdict {
+    /// The effect happened: replay the response
+    Completed,
+    /// It was refused for good: replay the response
+    Failed,
+    /// The effect did not happen: the next retry does the work
+    Released,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("target").args(["key", "all", "stdin"]).required(true))]
+pub struct Arguments {
+    /// What really happened
+    #[arg(long = "as", ignore_case = true)]
+    verdict: Verdict,
+
+    /// Settle this key
+    #[arg(long, requires = "operation", conflicts_with_all = FILTERS)]
+    key: Option<String>,
+
+    /// Settle every key in doubt that the filters match, in one namespace
+    #[arg(long)]
+    all: bool,
+
+    /// Settle the keys that `list --json` wrote to standard input
+    #[arg(long, conflicts_with_all = FILTERS, conflicts_with_all = ["operation", "tenant"])]
+    stdin: bool,
+
+    #[command(flatten)]
+    filter: Filter,
+
+    /// With --key: only if it still has this version, which `lookup` shows
+    #[arg(long, value_name = "VERSION", conflicts_with_all = ["all", "stdin"])]
+    if_version: Option<String>,
+
+    /// With --key: also if its attempt is still running
+    #[arg(long, conflicts_with_all = ["all", "stdin"])]
+    force: bool,
+
+    /// Why, for people
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+
+    /// Say what would be settled, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    #[command(flatten)]
+    response: ResponseFlags,
+
+    #[command(flatten)]
+    common: Common,
+}
+
+struct Target {
+    id: KeyId,
+    version: String,
+}
+
+enum Fate {
+    Settled,
+    Skipped(&'static str),
+}
+
+const CHANGED: Fate = Fate::Skipped("it has changed since it was read");
+const NOT_IN_DOUBT: Fate = Fate::Skipped("it is not in doubt");
+
+pub async fn run(arguments: Arguments) -> Result<Exit> {
+    let service = Service::new(&arguments.common.connection)?;
+    ensure!(
+        !(arguments.stdin
+            && arguments
+                .response
+                .body_file
+                .as_deref()
+                .is_some_and(is_stdin)),
+        "standard input can't hold both the keys and the body"
+    );
+    let (state, response) = match (arguments.verdict, arguments.response.read()?) {
+        (Verdict::Completed, given) => (KeyState::Completed, given.or(Some(unknown_response()))),
+        (Verdict::Failed, given) => (KeyState::Failed, given.or(Some(unknown_response()))),
+        (Verdict::Released, None) => (KeyState::Released, None),
+        (Verdict::Released, Some(_)) => bail!("a released key keeps no response; leave it out"),
+    };
+    let targets = if let Some(key) = arguments.key {
+        let id = arguments.filter.scope.id(key, &service);
+        let Some(record) = service.lookup(&id).await? else {
+            return Ok(no_such_key(&id));
+        };
+        let version = arguments.if_version.unwrap_or(record.version);
+        vec![Target { id, version }]
+    } else if arguments.stdin {
+        let is_named = arguments.common.connection.namespace.is_some();
+        read_targets(is_named.then_some(&service.namespace))?
+    } else {
+        list_targets(&service, &arguments.filter).await?
+    };
+    let settlement = Settlement {
+        service,
+        verdict: ResolveRequest {
+            state: state.into(),
+            response,
+            reason: arguments.reason.unwrap_or_default(),
+            force: arguments.force,
+            ..ResolveRequest::default()
+        },
+        dry_run: arguments.dry_run,
+        json: arguments.common.json,
+    };
+    settlement.apply(&targets).await
+}
+
+fn add(targets: &mut Vec<Target>, id: KeyId, version: String) -> Result<()> {
+    ensure!(
+        targets.len() < MAX_KEYS,
+        "that is over {MAX_KEYS} keys; settle them in parts"
+    );
+    targets.push(Target { id, version });
+    Ok(())
+}
+
+async fn list_targets(service: &Service, filter: &Filter) -> Result<Vec<Target>> {
+    let mut targets = Vec::new();
+    let walk = filter.walk(service, KeyState::InDoubt, |record| {
+        add(&mut targets, record.id.unwrap_or_default(), record.version).map(|()| true)
+    });
+    walk.await?;
+    if targets.is_empty() {
+        note(format!(
+            "no key in doubt matches in the namespace {}",
+            service.namespace
+        ));
+    }
+    Ok(targets)
+}
+
+/// What matters in a line of `list --json`.
+#[derive(serde::Deserialize)]
+struct Listed {
+    id: ListedId,
+    version: String,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ListedId {
+    namespace: String,
+    #[serde(default)]
+    tenant: String,
+    operation: String,
+    key: String,
+}
+
+fn read_targets(only_namespace: Option<&String>) -> Result<Vec<Target>> {
+    let mut lines = JsonLines::<Listed>::open(Path::new("-"))?;
+    let mut targets = Vec::new();
+    while let Some((number, line)) = lines.next()? {
+        let added = line.and_then(|Listed { id, version }| {
+            let Key {
+                namespace,
+                tenant,
+                operation,
+                key,
+                ..
+            } = Key::new(id.namespace, id.tenant, id.operation, id.key)?;
+            ensure!(
+                only_namespace.is_none_or(|only| *only == namespace),
+                "its namespace, {namespace}, is not the one in --namespace or ONCEWARD_NAMESPACE"
+            );
+            add(
+                &mut targets,
+                KeyId {
+                    namespace,
+                    tenant,
+                    operation,
+                    key,
+                },
+                version,
+            )
+        });
+        added.with_context(|| {
+            format!("nothing was settled: --stdin takes what `list --json` prints: line {number}")
+        })?;
+    }
+    Ok(targets)
+}
+
+struct Settlement {
+    service: Service,
+    /// Lacks only the key and its version.
+    verdict: ResolveRequest,
+    dry_run: bool,
+    json: bool,
+}
+
+impl Settlement {
+    /// Reports only at the end, so that a reader that goes away can't stop it half way.
+    async fn apply(&self, targets: &[Target]) -> Result<Exit> {
+        let bar = progress(Some(targets.len() as u64), "{bar:40} {pos}/{len} keys")?;
+        let calls = stream::iter(targets).map(|target| self.settle(target));
+        let mut calls = calls.buffered(CONCURRENT_CALLS);
+        let (mut fates, mut failure) = (Vec::new(), None);
+        while failure.is_none()
+            && let Some(fate) = calls.next().await
+        {
+            match fate {
+                Ok(fate) => fates.push(fate),
+                Err(error) => failure = Some(error),
+            }
+            bar.inc(1);
+        }
+        drop((calls, bar));
+        let reported = self.report(targets, &fates);
+        let Some(error) = failure else {
+            return reported;
+        };
+        let left = key_count((targets.len() - fates.len()) as u64);
+        Err(error.context(format!("stopped with {left} unconfirmed; list them again")))
+    }
+
+    async fn settle(&self, target: &Target) -> Result<Fate> {
+        if self.dry_run {
+            return self.foresee(target).await;
+        }
+        let request = ResolveRequest {
+            id: Some(target.id.clone()),
+            version: target.version.clone(),
+            ..self.verdict.clone()
+        };
+        // Never resent: a second copy would find the key changed, by the first.
+        match within(PATIENCE, self.service.client.admin().resolve(request)).await {
+            Ok(_) => Ok(Fate::Settled),
+            Err(error) if error.reason == "KEY_CHANGED" => Ok(CHANGED),
+            Err(error) if error.code == Code::FailedPrecondition => Ok(NOT_IN_DOUBT),
+            Err(error) => Err(explain(error)),
+        }
+    }
+
+    async fn foresee(&self, target: &Target) -> Result<Fate> {
+        let record = self.service.lookup(&target.id).await?;
+        Ok(
+            match record.map(|record| (record.state(), record.version)) {
+                Some((_, version)) if version != target.version => CHANGED,
+                Some((KeyState::InDoubt, _)) => Fate::Settled,
+                Some((KeyState::Running, _)) if self.verdict.force => Fate::Settled,
+                _ => NOT_IN_DOUBT,
+            },
+        )
+    }
+
+    fn report(&self, targets: &[Target], fates: &[Fate]) -> Result<Exit> {
+        let (settle, skip) = if self.dry_run {
+            ("would resolve", "would skip")
+        } else {
+            ("resolved", "skipped")
+        };
+        let mut skipped = 0;
+        for (Target { id, .. }, fate) in targets.iter().zip(fates) {
+            let (result, cause) = match fate {
+                Fate::Settled => (settle, None),
+                Fate::Skipped(cause) => (skip, Some(cause)),
+            };
+            skipped += u64::from(cause.is_some());
+            if self.json {
+                print_line(json!({"id": to_json("KeyId", id)?, "result": result, "cause": cause}))?;
+            } else if let Some(cause) = cause {
+                print_line(format!("{result} {}: {cause}", key_name(id)))?;
+            } else if self.dry_run {
+                print_line(format!("{result} {}", key_name(id)))?;
+            }
+        }
+        if !self.json {
+            let settled = key_count(fates.len() as u64 - skipped);
+            let state = state_name(self.verdict.state());
+            print_line(format!("{settle} {settled} as {state}, {skip} {skipped}"))?;
+        }
+        Ok(Exit::after_skipping(skipped))
+    }
+}
