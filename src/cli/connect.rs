@@ -54,6 +54,9 @@ impl Connection {
         if let Some(token) = &self.token {
             builder = builder.token(token);
         }
+        if let Some(namespace) = &self.namespace {
+            builder = builder.namespace(namespace);
+        }
         if let Some(ca) = &self.ca {
             builder = builder.ca(read(ca)?);
         }

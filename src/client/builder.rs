@@ -1,18 +1,22 @@
 //! How to reach the server.
 
-use std::time::Duration;
+use std::{env, io, net::SocketAddr, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use tonic::{
     Code,
     transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
 };
 
 use super::{
-    CallError, Client,
+    CallError, Client, Shared,
+    balancer::{Balancer, Resolver},
+    helper::Backlog,
     sharing::Sharing,
     transport::{Authorized, Bearer, Transport},
 };
 
+/// The settings of a [`Client`].
 #[must_use]
 pub struct Builder {
     url: String,
@@ -20,7 +24,10 @@ pub struct Builder {
     ca: Option<Certificate>,
     identity: Option<Identity>,
     timeout: Duration,
+    retry_time: Duration,
     share: bool,
+    namespace: String,
+    resolver: Option<Resolver>,
 }
 
 impl Builder {
@@ -30,11 +37,50 @@ impl Builder {
             token: None,
             ca: None,
             identity: None,
-            timeout: Duration::from_secs(10),
+            timeout: Duration::from_secs(5),
+            retry_time: Duration::from_secs(10),
             share: true,
+            namespace: String::new(),
+            resolver: None,
         }
     }
 
+    /// Starts from `ONCEWARD_URL`, `ONCEWARD_TOKEN` and `ONCEWARD_NAMESPACE`, where they are set.
+    pub fn from_env() -> Self {
+        // Lossy, so that a garbled value is refused rather than taken for none.
+        let read = |name| {
+            let value = env::var_os(name).filter(|value| !value.is_empty())?;
+            Some(value.to_string_lossy().into_owned())
+        };
+        Self {
+            token: read("ONCEWARD_TOKEN"),
+            namespace: read("ONCEWARD_NAMESPACE").unwrap_or_default(),
+            ..Self::new(read("ONCEWARD_URL").unwrap_or_else(|| "127.0.0.1:50051".to_owned()))
+        }
+    }
+
+    /// The namespace of jobs and of the layer. A raw call names its own.
+    pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.namespace = namespace.into();
+        self
+    }
+
+    /// For how long jobs and the layer resend a call that fails in transit. Ten seconds by default.
+    pub fn retry_time(mut self, retry_time: Duration) -> Self {
+        self.retry_time = retry_time;
+        self
+    }
+
+    /// Finds the server's addresses in place of DNS.
+    pub fn resolver<F>(mut self, resolve: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = io::Result<Vec<SocketAddr>>> + Send + 'static,
+    {
+        self.resolver = Some(Box::new(move || resolve().boxed()));
+        self
+    }
+
+    /// The bearer token.
     pub fn token(mut self, token: impl Into<String>) -> Self {
         self.token = Some(token.into());
         self
@@ -52,7 +98,7 @@ impl Builder {
         self
     }
 
-    /// The limit on one RPC, beyond a Begin's `wait`. Ten seconds by default.
+    /// The limit on one RPC, beyond a Begin's `wait`. Five seconds by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -91,20 +137,30 @@ impl Builder {
             Some("http") => return Err(invalid("certificates need an https:// URL")),
             _ => return Err(invalid(bad_url)),
         }
-        let channel = endpoint
+        let endpoint = endpoint
             .connect_timeout(Duration::from_secs(5))
             .http2_keep_alive_interval(Duration::from_secs(5))
-            .keep_alive_timeout(Duration::from_secs(5))
-            .connect_lazy();
+            .keep_alive_timeout(Duration::from_secs(5));
         let bearer = Bearer::new(self.token.as_deref())
             .ok_or_else(|| invalid("the token may hold only visible ASCII characters"))?;
         let transport = Transport {
-            channel: Authorized::new(channel, bearer),
+            channel: Authorized::new(Balancer::new(endpoint, self.resolver), bearer),
             timeout: self.timeout,
         };
-        Ok(Client {
+        let shared = Shared {
             sharing: self.share.then(|| Sharing::start(transport.clone())),
             transport,
+            namespace: match self.namespace.trim() {
+                "" => "default".to_owned(),
+                namespace => namespace.to_owned(),
+            },
+            host: whoami::hostname().unwrap_or_default(),
+            retry_time: self.retry_time,
+            backlog: Backlog::new(),
+        };
+        Ok(Client {
+            shared: Arc::new(shared),
+            trace: None,
         })
     }
 }

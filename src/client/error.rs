@@ -27,12 +27,19 @@ impl CallError {
 
     /// Whether sending the same call again may succeed.
     pub fn is_transient(&self) -> bool {
-        match self.code {
-            Code::Unavailable | Code::DeadlineExceeded => true,
-            // What a broken connection can look like.
-            Code::Cancelled | Code::Unknown | Code::Internal => self.reason.is_empty(),
-            _ => false,
-        }
+        use Code::{Aborted, Cancelled, DeadlineExceeded, Internal, Unavailable, Unknown};
+        // A broken connection can look like any of these.
+        matches!(
+            self.code,
+            Unavailable | DeadlineExceeded | Cancelled | Unknown | Internal | Aborted
+        )
+    }
+
+    pub(super) fn ends_attempt(&self) -> bool {
+        matches!(
+            self.reason.as_str(),
+            "LEASE_LOST" | "ATTEMPT_ENDED" | "ALREADY_FINISHED"
+        )
     }
 }
 
@@ -42,8 +49,8 @@ impl From<Status> for CallError {
             .metadata()
             .get(REASON_HEADER)
             .and_then(|r| r.to_str().ok());
-        let causes = std::iter::successors(std::error::Error::source(&status), |e| e.source());
-        let message = match causes.last().map(ToString::to_string) {
+        let cause = std::error::Error::source(&status).map(root_cause);
+        let message = match cause.map(ToString::to_string) {
             Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
             _ => status.message().to_owned(),
         };
@@ -63,4 +70,10 @@ impl From<proto::CallError> for CallError {
             message: error.message,
         }
     }
+}
+
+pub(crate) fn root_cause<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
+    error.source().map_or(error, root_cause)
 }

@@ -1,25 +1,37 @@
-//! The Rust client. Concurrent calls on one [`Client`] share `Batch` RPCs, and a lone call goes at once.
+//! The Rust client. A [`Job`] guards a function, an [`IdempotencyLayer`] guards axum routes, and
+//! [`Client`] also makes the raw calls. Concurrent calls share `Batch` RPCs, and a lone one goes at once.
 //!
 //! ```no_run
-//! use onceward::{client::Client, proto::{BeginRequest, KeyId, begin_response::Outcome}};
-//!
-//! # async fn example() -> Result<(), onceward::client::CallError> {
-//! let client = Client::builder("localhost:50051").build()?;
-//! let id = KeyId { operation: "orders.create".into(), key: "k1".into(), ..Default::default() };
-//! let begun = client.begin(BeginRequest { id: Some(id), ..Default::default() }).await?;
-//! if let Some(Outcome::Acquired(attempt)) = begun.outcome {
-//!     println!("attempt {} may do the work", attempt.attempt_number);
-//! }
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = onceward::client::Client::from_env()?;
+//! let job = client.job("orders.create", "k1").payload(&["tea", "milk"]);
+//! let order = job.run(async |_attempt| Ok(1042)).await?;
+//! println!("order {}, replayed: {}", order.value, order.replayed);
+//! client.close().await;
 //! # Ok(()) }
 //! ```
 
+mod balancer;
 mod builder;
+mod digest;
 mod error;
+pub(crate) mod helper;
+pub(crate) mod layer;
 mod sharing;
+mod trace;
 mod transport;
 
-pub use self::{builder::Builder, error::CallError, transport::Authorized};
-use self::{sharing::Sharing, transport::Transport};
+use std::{sync::Arc, time::Duration};
+
+pub use self::{
+    builder::Builder,
+    error::CallError,
+    helper::{Attempt, Codec, Done, Error, Failure, Job, Json, run_many},
+    layer::{Idempotency, IdempotencyLayer, Tenant},
+    trace::TraceContext,
+    transport::Authorized,
+};
+use self::{helper::Backlog, sharing::Sharing, transport::Transport};
 use crate::proto::{
     self, admin_service_client::AdminServiceClient, batch_call::Call, batch_result::Result as Reply,
 };
@@ -27,8 +39,22 @@ use crate::proto::{
 /// Cheap to clone; clones share their connections and their batches.
 #[derive(Clone)]
 pub struct Client {
+    shared: Arc<Shared>,
+    trace: Option<TraceContext>,
+}
+
+struct Shared {
     transport: Transport,
     sharing: Option<Sharing>,
+    namespace: String,
+    host: String,
+    retry_time: Duration,
+    backlog: Backlog,
+}
+
+/// A random idempotency key. Make one for each request, and send the same one with every retry.
+pub fn new_key() -> String {
+    uuid::Uuid::new_v4().to_string()
 }
 
 macro_rules! raw_calls {
@@ -49,6 +75,34 @@ impl Client {
         Builder::new(url.into())
     }
 
+    /// The client that [`Builder::from_env`] describes.
+    pub fn from_env() -> Result<Self, CallError> {
+        Builder::from_env().build()
+    }
+
+    /// A clone whose calls belong to this trace, rather than to the current OpenTelemetry span.
+    #[must_use]
+    pub fn traced(&self, trace: Option<TraceContext>) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            trace,
+        }
+    }
+
+    /// Waits up to ten seconds for attempts under way and for results that are not recorded yet,
+    /// and says whether all have ended. Call it before the process exits.
+    pub async fn close(&self) -> bool {
+        let settled = tokio::time::timeout(Duration::from_secs(10), self.settled()).await;
+        if settled.is_err() {
+            tracing::error!("closed with unfinished attempts; their keys will be in doubt");
+        }
+        settled.is_ok()
+    }
+
+    pub(crate) async fn settled(&self) {
+        self.shared.backlog.emptied().await;
+    }
+
     raw_calls! {
         /// Asks for the right to do the work. Only `Acquired` grants it.
         begin: Begin(BeginRequest) -> BeginResponse;
@@ -67,18 +121,24 @@ impl Client {
         &self,
         calls: Vec<Call>,
     ) -> Result<Vec<Result<Reply, CallError>>, CallError> {
-        self.transport.batch(calls).await
+        let trace = self.trace();
+        self.shared.transport.batch(calls, trace.as_ref()).await
     }
 
     /// `AdminService`, on the same connections and with the same token.
     pub fn admin(&self) -> AdminServiceClient<Authorized> {
-        AdminServiceClient::new(self.transport.channel.clone())
+        AdminServiceClient::new(self.shared.transport.channel.clone())
+    }
+
+    fn trace(&self) -> Option<TraceContext> {
+        self.trace.clone().or_else(TraceContext::current)
     }
 
     async fn send(&self, call: Call) -> Result<Reply, CallError> {
-        match &self.sharing {
-            Some(sharing) if sharing::may_share(&call) => sharing.send(call).await,
-            _ => self.transport.alone(call).await,
+        let trace = self.trace();
+        match &self.shared.sharing {
+            Some(sharing) if sharing::may_share(&call) => sharing.send(call, trace.as_ref()).await,
+            _ => self.shared.transport.alone(call, trace.as_ref()).await,
         }
     }
 }

@@ -6,17 +6,16 @@ use tonic::{
     Code, Request, Response, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
-    transport::Channel,
 };
 
-use super::CallError;
+use super::{CallError, TraceContext, balancer::Balancer};
 use crate::proto::{
     self, batch_call::Call, batch_result::Result as Reply,
     idempotency_service_client::IdempotencyServiceClient,
 };
 
 /// A channel that sends the client's token.
-pub type Authorized = InterceptedService<Channel, Bearer>;
+pub type Authorized = InterceptedService<Balancer, Bearer>;
 
 #[derive(Clone)]
 pub struct Bearer(Option<AsciiMetadataValue>);
@@ -60,9 +59,12 @@ pub fn wait_of(call: &Call) -> Duration {
     }
 }
 
-fn with_deadline<T>(message: T, timeout: Duration) -> Request<T> {
+fn request<T>(message: T, timeout: Duration, trace: Option<&TraceContext>) -> Request<T> {
     let mut request = Request::new(message);
     request.set_timeout(timeout.min(Duration::from_hours(24)));
+    if let Some(trace) = trace {
+        trace.inject(request.metadata_mut());
+    }
     request
 }
 
@@ -81,14 +83,18 @@ async fn within<T>(
 }
 
 impl Transport {
-    pub async fn alone(&self, call: Call) -> Result<Reply, CallError> {
+    pub async fn alone(
+        &self,
+        call: Call,
+        trace: Option<&TraceContext>,
+    ) -> Result<Reply, CallError> {
         let timeout = self.timeout.saturating_add(wait_of(&call));
         let mut stub = IdempotencyServiceClient::new(self.channel.clone());
         macro_rules! send {
             ($method:ident, $request:expr) => {
                 within(
                     timeout,
-                    Box::pin(stub.$method(with_deadline($request, timeout))),
+                    Box::pin(stub.$method(request($request, timeout, trace))),
                 )
                 .await?
             };
@@ -105,6 +111,7 @@ impl Transport {
     pub async fn batch(
         &self,
         calls: Vec<Call>,
+        trace: Option<&TraceContext>,
     ) -> Result<Vec<Result<Reply, CallError>>, CallError> {
         let size = calls.len();
         let calls = calls
@@ -112,7 +119,7 @@ impl Transport {
             .map(|call| proto::BatchCall { call: Some(call) })
             .collect();
         let mut stub = IdempotencyServiceClient::new(self.channel.clone());
-        let request = with_deadline(proto::BatchRequest { calls }, self.timeout);
+        let request = request(proto::BatchRequest { calls }, self.timeout, trace);
         let results = within(self.timeout, stub.batch(request)).await?.results;
         if results.len() != size {
             return Err(CallError::bad_reply());

@@ -1,0 +1,203 @@
+//! Takes turns among the addresses of a name that have a connection. Tonic's own balancer keeps
+//! sending calls to an address that refuses them, and never looks a name up again.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::{
+    FutureExt, StreamExt, TryFutureExt,
+    future::{BoxFuture, Either, ErrInto},
+    stream::FuturesUnordered,
+};
+use http::{Request, Response};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::{TcpStream, lookup_host},
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{
+    Status,
+    body::Body,
+    transport::{Channel, Endpoint, channel::ResponseFuture},
+};
+use tower::{BoxError, Service, ServiceExt, service_fn};
+
+const REFRESH_EVERY: Duration = Duration::from_secs(10);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const MAX_ADDRESSES: usize = 64;
+
+pub type Resolver = Box<dyn Fn() -> BoxFuture<'static, io::Result<Vec<SocketAddr>>> + Send + Sync>;
+
+#[derive(Clone)]
+pub enum Balancer {
+    Address(Channel),
+    /// With the task that keeps the pool up, which ends with the last clone.
+    Name(Arc<Pool>, Arc<AbortOnDropHandle<()>>),
+}
+
+impl Balancer {
+    pub fn new(endpoint: Endpoint, resolver: Option<Resolver>) -> Self {
+        let uri = endpoint.uri();
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        if resolver.is_none() && host.parse::<IpAddr>().is_ok() {
+            return Self::Address(endpoint.connect_lazy());
+        }
+        let usual_port = if uri.scheme_str() == Some("https") {
+            443
+        } else {
+            80
+        };
+        let name = (host.to_owned(), uri.port_u16().unwrap_or(usual_port));
+        let resolver = resolver.unwrap_or_else(|| {
+            Box::new(move || lookup_host(name.clone()).map_ok(Iterator::collect).boxed())
+        });
+        let pool = Arc::new(Pool::default());
+        let upkeep = tokio::spawn(pool.clone().keep_up(endpoint, resolver));
+        Self::Name(pool, Arc::new(AbortOnDropHandle::new(upkeep)))
+    }
+}
+
+impl Service<Request<Body>> for Balancer {
+    type Response = Response<Body>;
+    type Error = BoxError;
+    type Future = Either<
+        ErrInto<ResponseFuture, BoxError>,
+        BoxFuture<'static, Result<Response<Body>, BoxError>>,
+    >;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        match self {
+            Self::Address(channel) => channel.poll_ready(context).map_err(Into::into),
+            Self::Name(..) => Poll::Ready(Ok(())),
+        }
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        match self {
+            Self::Address(channel) => Either::Left(channel.call(request).err_into()),
+            Self::Name(pool, _) => Either::Right(pool.clone().send(request).boxed()),
+        }
+    }
+}
+
+struct Member {
+    address: SocketAddr,
+    channel: Channel,
+}
+
+#[derive(Default)]
+struct Members {
+    connected: Vec<Arc<Member>>,
+    /// Why the last refresh connected to nothing.
+    failure: String,
+}
+
+#[derive(Default)]
+pub struct Pool {
+    members: watch::Sender<Members>,
+    refresh_wanted: Notify,
+    turn: AtomicUsize,
+}
+
+impl Pool {
+    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        let member = self.pick().await?;
+        let response = member.channel.clone().oneshot(request).await;
+        if response.is_err() {
+            self.retain(|other| !Arc::ptr_eq(other, &member));
+            self.refresh_wanted.notify_one();
+        }
+        Ok(response?)
+    }
+
+    async fn pick(&self) -> Result<Arc<Member>, Status> {
+        let mut members = self.members.subscribe();
+        if members.borrow_and_update().connected.is_empty() {
+            self.refresh_wanted.notify_one();
+            members.changed().await.ok();
+        }
+        let members = members.borrow();
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed);
+        match turn.checked_rem(members.connected.len()) {
+            Some(index) => Ok(members.connected[index].clone()),
+            None => Err(Status::unavailable(format!(
+                "cannot reach the server: {}",
+                members.failure
+            ))),
+        }
+    }
+
+    /// Wakes nobody: callers wait only for a new member, or for a refresh to fail.
+    fn retain(&self, keep: impl Fn(&Arc<Member>) -> bool) {
+        self.members.send_if_modified(|members| {
+            members.connected.retain(keep);
+            false
+        });
+    }
+
+    async fn keep_up(self: Arc<Self>, endpoint: Endpoint, resolver: Resolver) {
+        self.refresh_wanted.notified().await;
+        let mut addresses = Vec::new();
+        loop {
+            let mut failure = "its name has no address".to_owned();
+            // The last known addresses outlive an outage of DNS.
+            match resolver().await {
+                Ok(found) if found.is_empty() => {}
+                Ok(found) => addresses = found,
+                Err(error) => failure = error.to_string(),
+            }
+            addresses.truncate(MAX_ADDRESSES);
+            addresses.sort_unstable();
+            addresses.dedup();
+            let failure = self.connect(&endpoint, &addresses).await.unwrap_or(failure);
+            self.members
+                .send_modify(|members| members.failure = failure);
+            sleep(SHORTEST_PAUSE).await;
+            timeout(REFRESH_EVERY, self.refresh_wanted.notified())
+                .await
+                .ok();
+        }
+    }
+
+    /// Makes these addresses the members, and returns the last failure.
+    async fn connect(&self, endpoint: &Endpoint, addresses: &[SocketAddr]) -> Option<String> {
+        self.retain(|member| addresses.contains(&member.address));
+        let mut connecting = FuturesUnordered::new();
+        for &address in addresses {
+            if !(self.members.borrow().connected.iter()).any(|member| member.address == address) {
+                connecting.push(join(endpoint, address));
+            }
+        }
+        let mut failure = None;
+        while let Some(joined) = connecting.next().await {
+            match joined {
+                Ok(member) => self.members.send_modify(|m| m.connected.push(member)),
+                Err(error) => failure = Some(error),
+            }
+        }
+        failure
+    }
+}
+
+/// The endpoint keeps its name, for TLS and for the `:authority` of each call.
+async fn join(endpoint: &Endpoint, address: SocketAddr) -> Result<Arc<Member>, String> {
+    let dial = service_fn(move |_| async move {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        io::Result::Ok(TokioIo::new(stream))
+    });
+    match endpoint.connect_with_connector(dial).await {
+        Ok(channel) => Ok(Arc::new(Member { address, channel })),
+        Err(error) => Err(format!("{address}: {}", super::error::root_cause(&error))),
+    }
+}

@@ -1,0 +1,234 @@
+//! Guards a function.
+
+use std::{panic::AssertUnwindSafe, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Attempt, Begun, Codec, Ending, Error, Failure, Json, Policy, Subject, Verdict,
+    codec::{read_replay, store_refusal, store_value},
+};
+use crate::client::Client;
+
+type Recover<'a, T> =
+    Box<dyn FnOnce(Attempt) -> BoxFuture<'a, Result<Option<T>, Failure>> + Send + 'a>;
+type IsRetryable = fn(&(dyn std::error::Error + 'static)) -> bool;
+
+/// Work that must not run twice, and the key that guards it. Made by [`Client::job`].
+#[must_use = "a job does nothing until it is run"]
+pub struct Job<'a, T> {
+    client: Client,
+    subject: Subject,
+    policy: Policy,
+    bad_payload: Option<serde_json::Error>,
+    recover: Option<Recover<'a, T>>,
+    is_retryable: IsRetryable,
+}
+
+/// A job's value, and where it came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Done<T> {
+    /// It has been through the codec even on the first call, so that it equals its replays.
+    pub value: T,
+    /// An earlier call stored the value.
+    pub replayed: bool,
+    /// False if the server doesn't know yet. The client goes on telling it in the background.
+    pub recorded: bool,
+}
+
+impl Client {
+    /// `operation` is the kind of command, such as `orders.create`.
+    pub fn job<'a, T>(&self, operation: impl Into<String>, key: impl Into<String>) -> Job<'a, T> {
+        Job {
+            client: self.clone(),
+            subject: Subject {
+                operation: operation.into(),
+                key: key.into(),
+                ..Default::default()
+            },
+            policy: Policy {
+                wait: Duration::from_secs(10),
+                ..Default::default()
+            },
+            bad_payload: None,
+            recover: None,
+            is_retryable: |_| false,
+        }
+    }
+}
+
+impl<'a, T> Job<'a, T> {
+    /// The end user or business, so that two of them can pick the same key.
+    pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
+        self.subject.tenant = tenant.into();
+        self
+    }
+
+    /// The request, compared as JSON. The same key with another one gets [`Error::Conflict`].
+    pub fn payload(mut self, payload: &(impl Serialize + ?Sized)) -> Self {
+        match serde_json::to_string(payload) {
+            Ok(json) => self.subject.json_payload = json,
+            Err(error) => self.bad_payload = Some(error),
+        }
+        self
+    }
+
+    /// Stands for a request that isn't JSON. With no payload either, the job goes by its key alone.
+    pub fn fingerprint(mut self, fingerprint: impl Into<String>) -> Self {
+        self.subject.fingerprint = fingerprint.into();
+        self
+    }
+
+    /// How long a crashed attempt holds the key before it is in doubt. 30 seconds by default.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.policy.lease = Some(lease);
+        self
+    }
+
+    /// How long the result is replayed. 24 hours by default.
+    pub fn retention(mut self, retention: Duration) -> Self {
+        self.policy.retention = Some(retention);
+        self
+    }
+
+    /// How long to wait for a key in progress. Ten seconds by default.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.policy.wait = wait;
+        self
+    }
+
+    /// A hint for whoever must settle the key, beside `host` and `trace_id`.
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.policy.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// Declares the work safe to repeat: a key in doubt runs it again, and errors leave no doubt.
+    pub fn rerun(mut self) -> Self {
+        self.policy.rerun = true;
+        self
+    }
+
+    /// Picks further errors of the work that leave nothing half done.
+    pub fn retry_if(mut self, is_retryable: IsRetryable) -> Self {
+        self.is_retryable = is_retryable;
+        self
+    }
+
+    /// Looks for the result of an attempt that ended in doubt. On `None` the work runs. That
+    /// attempt may only be paused, so the effect needs its own guard, such as a unique constraint.
+    pub fn recover<F>(mut self, recover: impl FnOnce(Attempt) -> F + Send + 'a) -> Self
+    where
+        F: Future<Output = Result<Option<T>, Failure>> + Send + 'a,
+    {
+        self.policy.recovers = true;
+        self.recover = Some(Box::new(|attempt| recover(attempt).boxed()));
+        self
+    }
+
+    /// Does the work unless the key has done it before. Dropping the future while the work runs
+    /// leaves the key in doubt; dropping it afterwards doesn't stop the save.
+    pub async fn run<F>(self, work: impl FnOnce(Attempt) -> F) -> Result<Done<T>, Error>
+    where
+        F: Future<Output = Result<T, Failure>>,
+        T: Serialize + DeserializeOwned,
+    {
+        self.run_with(Json, work).await
+    }
+
+    /// [`run`](Self::run), with another codec than JSON.
+    pub async fn run_with<F>(
+        self,
+        codec: impl Codec<T>,
+        work: impl FnOnce(Attempt) -> F,
+    ) -> Result<Done<T>, Error>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        if let Some(error) = self.bad_payload {
+            return Err(Error::invalid(format!(
+                "the payload has no JSON form: {error}"
+            )));
+        }
+        let mut claim = match self.client.claim(self.subject, &self.policy).await? {
+            Begun::Acquired(claim) => claim,
+            Begun::Replay(replay) => {
+                let value = read_replay(&codec, replay)?;
+                return Ok(Done {
+                    value,
+                    replayed: true,
+                    recorded: true,
+                });
+            }
+        };
+        let recovered = match self.recover.zip(claim.start_recovery()) {
+            Some((recover, attempt)) => recover(attempt).await.transpose(),
+            None => None,
+        };
+        let result = match recovered {
+            Some(result) => result,
+            None => work(claim.start_work()?).await,
+        };
+        match result {
+            Ok(value) => {
+                let (response, value) = store_value(&codec, value);
+                let ending = Ending {
+                    response,
+                    ..Ending::bare(Verdict::Completed, "")
+                };
+                let recorded = claim.finish(ending).await?;
+                Ok(Done {
+                    value,
+                    replayed: false,
+                    recorded,
+                })
+            }
+            Err(failure) => {
+                claim.finish(classify(&failure, self.is_retryable)).await?;
+                Err(failure.error)
+            }
+        }
+    }
+}
+
+fn classify(failure: &Failure, is_retryable: IsRetryable) -> Ending {
+    let verdict = match &failure.error {
+        Error::Permanent { message, details } => {
+            return Ending {
+                response: store_refusal(message, details),
+                ..Ending::bare(Verdict::Failed, message)
+            };
+        }
+        Error::Retryable(_) => Verdict::Released,
+        Error::Work(error) if is_retryable(&**error) => Verdict::Released,
+        _ => Verdict::Unclassified,
+    };
+    Ending::bare(verdict, failure.type_name)
+}
+
+/// Awaits up to `concurrency` calls of [`Job::run`] at a time, and returns their results in order.
+/// A key is begun only when there is room for it, so a crash leaves no more than that in doubt.
+/// A panic becomes its own job's error.
+pub async fn run_many<T, F>(concurrency: usize, runs: Vec<F>) -> Vec<Result<Done<T>, Error>>
+where
+    F: Future<Output = Result<Done<T>, Error>>,
+{
+    let mut results = Vec::with_capacity(runs.len());
+    let mut running = FuturesUnordered::new();
+    for (index, run) in runs.into_iter().enumerate() {
+        if running.len() == concurrency.max(1) {
+            results.extend(running.next().await);
+        }
+        running.push(async move {
+            let result = AssertUnwindSafe(run).catch_unwind().await;
+            (
+                index,
+                result.unwrap_or_else(|_| Err(Error::Work("the job panicked".into()))),
+            )
+        });
+    }
+    results.extend(running.collect::<Vec<_>>().await);
+    results.sort_unstable_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}

@@ -1,0 +1,89 @@
+use axum::{Extension, Router, body::Body, response::Response, routing::post};
+use bytes::Bytes;
+use http::Request;
+use http_body_util::BodyExt;
+use onceward::{
+    client::{Attempt, IdempotencyLayer, Tenant},
+    proto::KeyState,
+};
+use tower::ServiceExt;
+
+use super::{becomes, record};
+use crate::support::{database::Engine, node::Node};
+
+async fn send(app: &Router, path: &str, key: &str, body: impl Into<Body>) -> Response {
+    let request = Request::post(path).header("idempotency-key", key);
+    app.clone()
+        .oneshot(request.body(body.into()).unwrap())
+        .await
+        .unwrap()
+}
+
+fn shared(node: &Node) -> IdempotencyLayer {
+    IdempotencyLayer::new(&node.client(), Tenant::shared())
+}
+
+#[tokio::test]
+async fn one_router_under_two_prefixes_is_two_requests() {
+    let (node, _database) = Node::fresh(Engine::Sqlite).await;
+    let handler = async |Extension(attempt): Extension<Attempt>| attempt.number().to_string();
+    let refunds = Router::new()
+        .route("/refund", post(handler))
+        .layer(shared(&node));
+    let app = Router::new()
+        .nest("/a", refunds.clone())
+        .nest("/b", refunds);
+    let first = send(&app, "/a/refund", "k", ()).await;
+    assert_eq!(first.collect().await.unwrap().to_bytes(), "1");
+    assert_eq!(send(&app, "/b/refund", "k", ()).await.status(), 422);
+}
+
+#[tokio::test]
+async fn two_layers_on_one_path_run_nothing() {
+    let (node, _database) = Node::fresh(Engine::Sqlite).await;
+    let app = Router::new()
+        .route("/", post(()))
+        .layer(shared(&node))
+        .layer(shared(&node));
+    assert_eq!(send(&app, "/", "k", ()).await.status(), 503);
+    assert_eq!(
+        record(&node.client(), "http", "k").await.state(),
+        KeyState::Released
+    );
+}
+
+#[tokio::test]
+async fn a_full_buffer_turns_requests_away_until_it_has_room() {
+    let (node, _database) = Node::fresh(Engine::Sqlite).await;
+    let layer = shared(&node).max_buffered_bytes(100 << 10);
+    let app = Router::new().route("/", post(())).layer(layer);
+    assert_eq!(send(&app, "/", "k", vec![0; 50 << 10]).await.status(), 503);
+    assert_eq!(send(&app, "/", "k", vec![0; 30 << 10]).await.status(), 200);
+}
+
+fn four_mebibytes_then(end: Result<Bytes, &'static str>) -> Body {
+    let chunks = std::iter::repeat_n(Ok(Bytes::from(vec![0; 64 << 10])), 64);
+    Body::from_stream(futures_util::stream::iter(chunks.chain([end])))
+}
+
+#[tokio::test]
+async fn a_long_stream_is_finished_without_its_caller_and_never_cut_silently() {
+    let (node, _database) = Node::fresh(Engine::Sqlite).await;
+    let app = Router::new()
+        .route(
+            "/whole",
+            post(async || four_mebibytes_then(Ok("end".into()))),
+        )
+        .route("/broken", post(async || four_mebibytes_then(Err("broken"))))
+        .layer(shared(&node));
+    drop(send(&app, "/whole", "left", ()).await);
+    becomes(&node.client(), "http", "left", KeyState::Completed).await;
+    assert!(
+        send(&app, "/broken", "broken", ())
+            .await
+            .collect()
+            .await
+            .is_err()
+    );
+    becomes(&node.client(), "http", "broken", KeyState::InDoubt).await;
+}
