@@ -1,7 +1,7 @@
 //! An idempotency service: a retried request must not book, charge or ship twice.
 //!
 //! ```text
-//! gRPC, JSON ─► rpc ─► coordinator ─► store ─► SQLite | PostgreSQL
+//! gRPC, JSON ─► rpc ─► coordinator ─► store ─► SQLite | PostgreSQL | MySQL | Redis
 //!                          │
 //!                        domain
 //! ```

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 use super::{CLOCK_ERROR, Coordinator, Health};
 use crate::{
     domain::Time,
-    store::{Risks, StoreError, WRITE_WINDOW},
+    store::{Risks, SWEEP_GRACE, StoreError, WRITE_WINDOW},
     telemetry::StoreCall,
 };
 
@@ -17,8 +17,6 @@ const COUNT_INTERVAL: Duration = Duration::from_secs(5);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const SWEEP_ROWS: usize = 1000;
 
-/// An expired row stays until no write that was decided before its own can still arrive.
-const SWEEP_GRACE: Duration = Duration::from_secs(5);
 const _: () =
     assert!(SWEEP_GRACE.as_millis() > WRITE_WINDOW.as_millis() + 4 * CLOCK_ERROR.as_millis());
 

@@ -1,12 +1,14 @@
 //! The flags of `onceward serve`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use clap::{Args, builder::BoolishValueParser, value_parser};
 
+use crate::store::{self, Store};
+
 #[derive(Args, Clone)]
 pub struct Database {
-    /// Where keys are stored: sqlite://PATH or postgres://USER:PASSWORD@HOST/DATABASE
+    /// Where keys are stored: sqlite://PATH, or USER:PASSWORD@HOST/DATABASE after postgres://, mysql://, redis:// or rediss://
     #[arg(
         long,
         env = "ONCEWARD_DATABASE_URL",
@@ -15,6 +17,19 @@ pub struct Database {
     )]
     #[arg(default_value = "sqlite://onceward.db")]
     pub database_url: String,
+
+    /// Use a Redis that may evict keys or forget acknowledged writes, so that work can run twice
+    #[arg(long, env = "ONCEWARD_ALLOW_UNSAFE_REDIS", value_parser = BoolishValueParser::new())]
+    pub allow_unsafe_redis: bool,
+}
+
+impl Database {
+    pub fn open(&self) -> store::Result<Arc<dyn Store>> {
+        let options = store::Options {
+            allow_unsafe_redis: self.allow_unsafe_redis,
+        };
+        store::open_with(&self.database_url, options)
+    }
 }
 
 #[derive(Args, Clone)]

@@ -23,7 +23,7 @@ use crate::{
     coordinator::{Coordinator, Health, Settings, Tasks},
     reload,
     rpc::{Access, Gateway},
-    store::{self, StoreError},
+    store::StoreError,
     telemetry::Telemetry,
 };
 
@@ -52,7 +52,7 @@ impl Server {
     pub async fn start(config: Config, telemetry: Telemetry) -> Result<Self> {
         let telemetry = Arc::new(telemetry);
         let metrics = &telemetry.metrics;
-        let store = store::open(&config.database.database_url)?;
+        let store = config.database.open()?;
         let tls = tls::load(&config, || metrics.reload_failing("tls")).await?;
         let api_address = listener::resolve("--listen", &config.listen).await?;
         let access = access(&config, api_address, &telemetry).await?;
@@ -178,7 +178,7 @@ fn unusable(error: &StoreError) -> anyhow::Error {
 
 /// Applies the migrations, and does nothing else.
 pub async fn migrate(database: &config::Database) -> Result<()> {
-    let store = store::open(&database.database_url)?;
+    let store = database.open()?;
     store
         .prepare(true)
         .await

@@ -7,24 +7,38 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use sqlx::{ConnectOptions, Connection};
 use tokio::sync::Semaphore;
 
 use super::{Result, StoreError, WRITE_WINDOW};
 
 const TIMEOUT: Duration = WRITE_WINDOW.saturating_add(Duration::from_millis(250));
 
+/// A driver's connection.
+pub trait Connection: Sized + Send {
+    type Options: Send + Sync;
+    type Error;
+
+    fn open(options: &Self::Options) -> impl Future<Output = Result<Self, Self::Error>> + Send;
+
+    /// Frees what an idle connection doesn't need.
+    fn rest(&mut self) {}
+
+    fn end(self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+}
+
 pub struct Connections<C: Connection> {
     options: C::Options,
     slots: Semaphore,
     idle: Mutex<Vec<C>>,
-    classify: fn(sqlx::Error) -> StoreError,
+    classify: fn(C::Error) -> StoreError,
 }
 
 impl<C: Connection> Connections<C> {
-    pub fn new(options: C::Options, limit: usize, classify: fn(sqlx::Error) -> StoreError) -> Self {
+    pub fn new(options: C::Options, limit: usize, classify: fn(C::Error) -> StoreError) -> Self {
         Self {
-            options: options.disable_statement_logging(),
+            options,
             slots: Semaphore::new(limit),
             idle: Mutex::default(),
             classify,
@@ -33,14 +47,14 @@ impl<C: Connection> Connections<C> {
 
     /// A connection of the caller's own, for work that may take long.
     pub async fn connect(&self) -> Result<C> {
-        let connected = tokio::time::timeout(TIMEOUT, C::connect_with(&self.options)).await;
+        let connected = tokio::time::timeout(TIMEOUT, C::open(&self.options)).await;
         connected.map_err(|_| silent())?.map_err(self.classify)
     }
 
     /// The `&'a ()` tells the compiler that `work` may borrow from its caller as well.
     pub async fn run<'a, T>(
         &self,
-        work: impl for<'c> FnOnce(&'c mut C, &'c &'a ()) -> BoxFuture<'c, sqlx::Result<T>>,
+        work: impl for<'c> FnOnce(&'c mut C, &'c &'a ()) -> BoxFuture<'c, Result<T, C::Error>>,
     ) -> Result<T> {
         let attempt = async {
             let _slot = self.slots.acquire().await;
@@ -50,7 +64,7 @@ impl<C: Connection> Connections<C> {
                 None => self.connect().await?,
             };
             let value = work(&mut connection, &&()).await.map_err(self.classify)?;
-            connection.shrink_buffers();
+            connection.rest();
             self.idle.lock().push(connection);
             Ok(value)
         };
@@ -66,13 +80,16 @@ impl<C: Connection> Connections<C> {
     pub async fn close(&self) {
         let idle = std::mem::take(&mut *self.idle.lock());
         for connection in idle {
-            if let Err(error) = connection.close().await {
-                tracing::debug!(%error, "a database connection closed badly");
-            }
+            tokio::time::timeout(TIMEOUT, connection.end()).await.ok();
         }
     }
 }
 
 fn silent() -> StoreError {
     StoreError::Unavailable(format!("the database gave no answer within {TIMEOUT:?}"))
+}
+
+/// A certificate that is refused stays refused, unlike other failures of the network.
+pub fn is_tls_failure(error: &std::io::Error) -> bool {
+    (error.get_ref()).is_some_and(|inner| inner.is::<rustls::Error>())
 }

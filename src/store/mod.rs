@@ -1,9 +1,23 @@
 //! Stores load rows, and write them if they are unchanged. They never decide anything.
 
+// A build with only some engines leaves some of what they share unused.
+#![cfg_attr(
+    not(all(feature = "sqlite", feature = "postgres", feature = "mysql")),
+    allow(unused)
+)]
+
 mod connections;
+mod location;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
 mod postgres;
+#[cfg(feature = "redis")]
+mod redis;
 pub mod row;
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 mod sql;
+#[cfg(feature = "sqlite")]
 mod sqlite;
 
 use std::{sync::Arc, time::Duration};
@@ -14,6 +28,9 @@ use crate::domain::{Key, KeyHash, Record, State, Time};
 
 /// A write must reach the database within this long of being decided.
 pub const WRITE_WINDOW: Duration = Duration::from_secs(3);
+
+/// An expired row stays until no write that was decided before its own can still arrive.
+pub const SWEEP_GRACE: Duration = Duration::from_secs(5);
 
 /// A response up to this size is loaded whatever the budget.
 pub const SMALL_RESPONSE_BYTES: usize = 2 << 10;
@@ -114,15 +131,43 @@ pub trait Store: Send + Sync {
     async fn close(&self);
 }
 
-/// Picks the engine by the URL's scheme. It doesn't connect yet, and no error quotes the URL.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Use a Redis that may evict keys or forget acknowledged writes.
+    pub allow_unsafe_redis: bool,
+}
+
+/// [`open_with`] the safe defaults.
 pub fn open(url: &str) -> Result<Arc<dyn Store>> {
+    open_with(url, Options::default())
+}
+
+/// Picks the engine by the URL's scheme. It doesn't connect yet, and no error quotes the URL.
+pub fn open_with(url: &str, options: Options) -> Result<Arc<dyn Store>> {
     let url = url.trim();
     let (scheme, rest) = url.split_once(':').unwrap_or_default();
-    match scheme.to_ascii_lowercase().as_str() {
+    let engine = match scheme.to_ascii_lowercase().as_str() {
+        "sqlite" => "sqlite",
+        "postgres" | "postgresql" => "postgres",
+        "mysql" | "mariadb" => "mysql",
+        "redis" | "rediss" | "valkey" | "valkeys" => "redis",
+        _ => {
+            return Err(StoreError::Misconfigured(
+                "the database URL must start with sqlite://, postgres://, mysql://, redis:// or rediss://".to_owned(),
+            ));
+        }
+    };
+    match engine {
+        #[cfg(feature = "sqlite")]
         "sqlite" => Ok(Arc::new(sqlite::Sqlite::open(rest)?)),
-        "postgres" | "postgresql" => Ok(Arc::new(postgres::Postgres::open(url)?)),
-        _ => Err(StoreError::Misconfigured(
-            "the database URL must start with sqlite:// or postgres://".to_owned(),
-        )),
+        #[cfg(feature = "postgres")]
+        "postgres" => Ok(Arc::new(postgres::Postgres::open(url)?)),
+        #[cfg(feature = "mysql")]
+        "mysql" => Ok(Arc::new(mysql::MySql::open(url)?)),
+        #[cfg(feature = "redis")]
+        "redis" => Ok(Arc::new(redis::Redis::open(url, options)?)),
+        _ => Err(StoreError::Misconfigured(format!(
+            "this onceward was built without the Cargo feature `{engine}`"
+        ))),
     }
 }

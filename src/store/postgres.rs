@@ -6,18 +6,16 @@ use sqlx::{
     postgres::{PgArguments, PgConnectOptions, PgConnection},
     query::QueryScalar,
 };
-use url::Url;
 use uuid::Uuid;
 
 use super::{
     Loaded, Page, Result, Risks, SMALL_RESPONSE_BYTES, Scan, Store, StoreError, Unfinished, Write,
-    connections::Connections, row, sql,
+    connections::Connections, location, row, sql,
 };
 use crate::domain::{KeyHash, Time};
 
 const WRITERS: usize = 3;
 
-/// sqlx skips any other parameter, and a misspelt `sslmode` must not pass as plain text.
 const URL_PARAMETERS: [&str; 12] = [
     "sslmode",
     "sslrootcert",
@@ -42,9 +40,7 @@ pub struct Postgres {
 
 impl Postgres {
     pub fn open(url: &str) -> Result<Self> {
-        let options = parse_url(url).map_err(|cause| {
-            StoreError::Misconfigured(format!("the database URL is not valid: {cause}"))
-        })?;
+        let options = parse_url(url)?;
         Ok(Self {
             calls: Connections::new(options.clone(), 128, classify),
             chores: Connections::new(options, 3, classify),
@@ -66,19 +62,9 @@ fn migrator() -> sqlx::migrate::Migrator {
     sql::configure(sqlx::migrate!("migrations/postgres"))
 }
 
-fn parse_url(url: &str) -> Result<PgConnectOptions, String> {
-    const ESCAPE: &str = "percent-encode any / ? # or @ in the password";
-    let url = Url::parse(url).map_err(|error| format!("{error}; check the port, and {ESCAPE}"))?;
-    let stray_at = |text: &str| text.contains('@');
-    let mut names = url.query_pairs().map(|(name, _)| name);
-    if url.fragment().is_some() || stray_at(url.path()) || names.clone().any(|n| stray_at(&n)) {
-        return Err(ESCAPE.to_owned());
-    }
-    if names.any(|name| !URL_PARAMETERS.contains(&name.as_ref())) {
-        let known = URL_PARAMETERS.join(", ");
-        return Err(format!("it has a parameter other than {known}"));
-    }
-    let options = PgConnectOptions::from_url(&url).map_err(|error| error.to_string())?;
+fn parse_url(url: &str) -> Result<PgConnectOptions> {
+    let url = location::parse(url, &URL_PARAMETERS)?;
+    let options = PgConnectOptions::from_url(&url).map_err(location::invalid)?;
     let name = options
         .get_application_name()
         .unwrap_or("onceward")
@@ -89,15 +75,7 @@ fn parse_url(url: &str) -> Result<PgConnectOptions, String> {
 
 fn classify(error: sqlx::Error) -> StoreError {
     let Some(database) = error.as_database_error() else {
-        let is_certificate = matches!(&error, sqlx::Error::Io(io)
-            if io.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()));
-        return match error {
-            sqlx::Error::Tls(_) | sqlx::Error::Configuration(_) => {
-                StoreError::Misconfigured(error.to_string())
-            }
-            _ if is_certificate => StoreError::Misconfigured(error.to_string()),
-            _ => StoreError::Unavailable(error.to_string()),
-        };
+        return sql::transport_error(&error);
     };
     let message = database.message().to_owned();
     let code = database.code().unwrap_or_default();

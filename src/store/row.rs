@@ -93,7 +93,11 @@ pub fn encode_details(record: &Record) -> Vec<u8> {
 }
 
 pub fn decode(columns: &Columns<'_>) -> Result<Record> {
-    try_decode(columns).ok_or_else(|| StoreError::BadRow("a stored row is corrupt".to_owned()))
+    try_decode(columns).ok_or_else(corrupt)
+}
+
+pub fn corrupt() -> StoreError {
+    StoreError::BadRow("a stored row is corrupt".to_owned())
 }
 
 fn try_decode(columns: &Columns<'_>) -> Option<Record> {

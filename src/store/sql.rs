@@ -1,9 +1,13 @@
 //! What the SQL engines share: migrations, and turning query results into the store's types.
 
-use sqlx::migrate::{MigrateError, Migrator};
+use sqlx::{
+    ConnectOptions,
+    migrate::{MigrateError, Migrator},
+};
 
 use super::{
     Loaded, Page, Result, Scan, StoreError, Unfinished,
+    connections::{Connection, is_tls_failure},
     row::{self, Columns},
 };
 use crate::domain::{Key, KeyHash, State, Time};
@@ -97,6 +101,36 @@ macro_rules! scan {
     }};
 }
 pub(super) use scan;
+
+impl<C: sqlx::Connection> Connection for C {
+    type Options = C::Options;
+    type Error = sqlx::Error;
+
+    async fn open(options: &C::Options) -> sqlx::Result<Self> {
+        C::connect_with(&options.clone().disable_statement_logging()).await
+    }
+
+    fn rest(&mut self) {
+        self.shrink_buffers();
+    }
+
+    async fn end(self) {
+        if let Err(error) = self.close().await {
+            tracing::debug!(%error, "a database connection closed badly");
+        }
+    }
+}
+
+/// For an error that the database itself didn't send.
+pub fn transport_error(error: &sqlx::Error) -> StoreError {
+    match error {
+        sqlx::Error::Tls(_) | sqlx::Error::Configuration(_) => {
+            StoreError::Misconfigured(error.to_string())
+        }
+        sqlx::Error::Io(io) if is_tls_failure(io) => StoreError::Misconfigured(error.to_string()),
+        _ => StoreError::Unavailable(error.to_string()),
+    }
+}
 
 /// Its own table, because the database may hold another sqlx application's. Unknown migrations are
 /// accepted, so that an old replica can still start during a rolling upgrade.

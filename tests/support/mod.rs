@@ -38,6 +38,9 @@ macro_rules! on_every_engine {
 macro_rules! on_shared_engines {
     ($($scenario:ident),+ $(,)?) => {
         crate::support::on_engine!(postgres, Postgres, [#[ignore = "needs PostgreSQL"]], $($scenario),+);
+        crate::support::on_engine!(mysql, MySql, [#[ignore = "needs MySQL"]], $($scenario),+);
+        crate::support::on_engine!(mariadb, MariaDb, [#[ignore = "needs MariaDB"]], $($scenario),+);
+        crate::support::on_engine!(redis, Redis, [#[ignore = "needs Redis"]], $($scenario),+);
     };
 }
 
