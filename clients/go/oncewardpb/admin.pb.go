@@ -562,10 +562,16 @@ func (x *NamespaceStats) GetOldestInDoubtAge() *durationpb.Duration {
 	return nil
 }
 
-// The counts, by name. A namespace with no unfinished key is left out.
+// The counts for the selected namespaces.
 type GetStatsResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Namespaces    []*NamespaceStats      `protobuf:"bytes,1,rep,name=namespaces,proto3" json:"namespaces,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By name. A namespace with no unfinished key is left out.
+	Namespaces []*NamespaceStats `protobuf:"bytes,1,rep,name=namespaces,proto3" json:"namespaces,omitempty"`
+	// The Begins that this replica has answered since it started, by outcome,
+	// named as in the metric `onceward_begin_total`.
+	BeginCounts map[string]uint64 `protobuf:"bytes,2,rep,name=begin_counts,json=beginCounts,proto3" json:"begin_counts,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// New at every start. Compare `begin_counts` only between replies that share it.
+	ReplicaId     string `protobuf:"bytes,3,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -605,6 +611,20 @@ func (x *GetStatsResponse) GetNamespaces() []*NamespaceStats {
 		return x.Namespaces
 	}
 	return nil
+}
+
+func (x *GetStatsResponse) GetBeginCounts() map[string]uint64 {
+	if x != nil {
+		return x.BeginCounts
+	}
+	return nil
+}
+
+func (x *GetStatsResponse) GetReplicaId() string {
+	if x != nil {
+		return x.ReplicaId
+	}
+	return ""
 }
 
 var File_onceward_v1_admin_proto protoreflect.FileDescriptor
@@ -648,11 +668,17 @@ const file_onceward_v1_admin_proto_rawDesc = "" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12#\n" +
 	"\rrunning_count\x18\x02 \x01(\x04R\frunningCount\x12$\n" +
 	"\x0ein_doubt_count\x18\x03 \x01(\x04R\finDoubtCount\x12H\n" +
-	"\x13oldest_in_doubt_age\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x10oldestInDoubtAge\"O\n" +
+	"\x13oldest_in_doubt_age\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x10oldestInDoubtAge\"\x81\x02\n" +
 	"\x10GetStatsResponse\x12;\n" +
 	"\n" +
 	"namespaces\x18\x01 \x03(\v2\x1b.onceward.v1.NamespaceStatsR\n" +
-	"namespaces2\xa9\x02\n" +
+	"namespaces\x12Q\n" +
+	"\fbegin_counts\x18\x02 \x03(\v2..onceward.v1.GetStatsResponse.BeginCountsEntryR\vbeginCounts\x12\x1d\n" +
+	"\n" +
+	"replica_id\x18\x03 \x01(\tR\treplicaId\x1a>\n" +
+	"\x10BeginCountsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x012\xa9\x02\n" +
 	"\fAdminService\x12G\n" +
 	"\bListKeys\x12\x1c.onceward.v1.ListKeysRequest\x1a\x1d.onceward.v1.ListKeysResponse\x12D\n" +
 	"\aResolve\x12\x1b.onceward.v1.ResolveRequest\x1a\x1c.onceward.v1.ResolveResponse\x12A\n" +
@@ -673,7 +699,7 @@ func file_onceward_v1_admin_proto_rawDescGZIP() []byte {
 	return file_onceward_v1_admin_proto_rawDescData
 }
 
-var file_onceward_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_onceward_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_onceward_v1_admin_proto_goTypes = []any{
 	(*ListKeysRequest)(nil),       // 0: onceward.v1.ListKeysRequest
 	(*ListKeysResponse)(nil),      // 1: onceward.v1.ListKeysResponse
@@ -684,38 +710,40 @@ var file_onceward_v1_admin_proto_goTypes = []any{
 	(*GetStatsRequest)(nil),       // 6: onceward.v1.GetStatsRequest
 	(*NamespaceStats)(nil),        // 7: onceward.v1.NamespaceStats
 	(*GetStatsResponse)(nil),      // 8: onceward.v1.GetStatsResponse
-	(KeyState)(0),                 // 9: onceward.v1.KeyState
-	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
-	(*KeyRecord)(nil),             // 11: onceward.v1.KeyRecord
-	(*KeyId)(nil),                 // 12: onceward.v1.KeyId
-	(*StoredResponse)(nil),        // 13: onceward.v1.StoredResponse
-	(*durationpb.Duration)(nil),   // 14: google.protobuf.Duration
+	nil,                           // 9: onceward.v1.GetStatsResponse.BeginCountsEntry
+	(KeyState)(0),                 // 10: onceward.v1.KeyState
+	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
+	(*KeyRecord)(nil),             // 12: onceward.v1.KeyRecord
+	(*KeyId)(nil),                 // 13: onceward.v1.KeyId
+	(*StoredResponse)(nil),        // 14: onceward.v1.StoredResponse
+	(*durationpb.Duration)(nil),   // 15: google.protobuf.Duration
 }
 var file_onceward_v1_admin_proto_depIdxs = []int32{
-	9,  // 0: onceward.v1.ListKeysRequest.state:type_name -> onceward.v1.KeyState
-	10, // 1: onceward.v1.ListKeysRequest.created_after:type_name -> google.protobuf.Timestamp
-	10, // 2: onceward.v1.ListKeysRequest.created_before:type_name -> google.protobuf.Timestamp
-	11, // 3: onceward.v1.ListKeysResponse.records:type_name -> onceward.v1.KeyRecord
-	12, // 4: onceward.v1.ResolveRequest.id:type_name -> onceward.v1.KeyId
-	9,  // 5: onceward.v1.ResolveRequest.state:type_name -> onceward.v1.KeyState
-	13, // 6: onceward.v1.ResolveRequest.response:type_name -> onceward.v1.StoredResponse
-	11, // 7: onceward.v1.ResolveResponse.record:type_name -> onceward.v1.KeyRecord
-	12, // 8: onceward.v1.ForgetRequest.id:type_name -> onceward.v1.KeyId
-	14, // 9: onceward.v1.NamespaceStats.oldest_in_doubt_age:type_name -> google.protobuf.Duration
+	10, // 0: onceward.v1.ListKeysRequest.state:type_name -> onceward.v1.KeyState
+	11, // 1: onceward.v1.ListKeysRequest.created_after:type_name -> google.protobuf.Timestamp
+	11, // 2: onceward.v1.ListKeysRequest.created_before:type_name -> google.protobuf.Timestamp
+	12, // 3: onceward.v1.ListKeysResponse.records:type_name -> onceward.v1.KeyRecord
+	13, // 4: onceward.v1.ResolveRequest.id:type_name -> onceward.v1.KeyId
+	10, // 5: onceward.v1.ResolveRequest.state:type_name -> onceward.v1.KeyState
+	14, // 6: onceward.v1.ResolveRequest.response:type_name -> onceward.v1.StoredResponse
+	12, // 7: onceward.v1.ResolveResponse.record:type_name -> onceward.v1.KeyRecord
+	13, // 8: onceward.v1.ForgetRequest.id:type_name -> onceward.v1.KeyId
+	15, // 9: onceward.v1.NamespaceStats.oldest_in_doubt_age:type_name -> google.protobuf.Duration
 	7,  // 10: onceward.v1.GetStatsResponse.namespaces:type_name -> onceward.v1.NamespaceStats
-	0,  // 11: onceward.v1.AdminService.ListKeys:input_type -> onceward.v1.ListKeysRequest
-	2,  // 12: onceward.v1.AdminService.Resolve:input_type -> onceward.v1.ResolveRequest
-	4,  // 13: onceward.v1.AdminService.Forget:input_type -> onceward.v1.ForgetRequest
-	6,  // 14: onceward.v1.AdminService.GetStats:input_type -> onceward.v1.GetStatsRequest
-	1,  // 15: onceward.v1.AdminService.ListKeys:output_type -> onceward.v1.ListKeysResponse
-	3,  // 16: onceward.v1.AdminService.Resolve:output_type -> onceward.v1.ResolveResponse
-	5,  // 17: onceward.v1.AdminService.Forget:output_type -> onceward.v1.ForgetResponse
-	8,  // 18: onceward.v1.AdminService.GetStats:output_type -> onceward.v1.GetStatsResponse
-	15, // [15:19] is the sub-list for method output_type
-	11, // [11:15] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	9,  // 11: onceward.v1.GetStatsResponse.begin_counts:type_name -> onceward.v1.GetStatsResponse.BeginCountsEntry
+	0,  // 12: onceward.v1.AdminService.ListKeys:input_type -> onceward.v1.ListKeysRequest
+	2,  // 13: onceward.v1.AdminService.Resolve:input_type -> onceward.v1.ResolveRequest
+	4,  // 14: onceward.v1.AdminService.Forget:input_type -> onceward.v1.ForgetRequest
+	6,  // 15: onceward.v1.AdminService.GetStats:input_type -> onceward.v1.GetStatsRequest
+	1,  // 16: onceward.v1.AdminService.ListKeys:output_type -> onceward.v1.ListKeysResponse
+	3,  // 17: onceward.v1.AdminService.Resolve:output_type -> onceward.v1.ResolveResponse
+	5,  // 18: onceward.v1.AdminService.Forget:output_type -> onceward.v1.ForgetResponse
+	8,  // 19: onceward.v1.AdminService.GetStats:output_type -> onceward.v1.GetStatsResponse
+	16, // [16:20] is the sub-list for method output_type
+	12, // [12:16] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_onceward_v1_admin_proto_init() }
@@ -730,7 +758,7 @@ func file_onceward_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_onceward_v1_admin_proto_rawDesc), len(file_onceward_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

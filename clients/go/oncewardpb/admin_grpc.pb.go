@@ -42,7 +42,7 @@ type AdminServiceClient interface {
 	// replica answers from them; for final keys that takes about two seconds.
 	// Gets KEY_UNFINISHED for one running or in-doubt key without `force`.
 	Forget(ctx context.Context, in *ForgetRequest, opts ...grpc.CallOption) (*ForgetResponse, error)
-	// Counts unfinished keys.
+	// Counts unfinished keys, and the Begins that this replica has answered.
 	GetStats(ctx context.Context, in *GetStatsRequest, opts ...grpc.CallOption) (*GetStatsResponse, error)
 }
 
@@ -111,7 +111,7 @@ type AdminServiceServer interface {
 	// replica answers from them; for final keys that takes about two seconds.
 	// Gets KEY_UNFINISHED for one running or in-doubt key without `force`.
 	Forget(context.Context, *ForgetRequest) (*ForgetResponse, error)
-	// Counts unfinished keys.
+	// Counts unfinished keys, and the Begins that this replica has answered.
 	GetStats(context.Context, *GetStatsRequest) (*GetStatsResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
 }
