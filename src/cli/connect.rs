@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::client::{Builder, Client};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
     /// The server: host:port, http://host:port or https://host:port
@@ -49,6 +49,14 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 }
 
 impl Connection {
+    /// The same settings for another server.
+    pub fn at(&self, url: String) -> Self {
+        Self {
+            url,
+            ..self.clone()
+        }
+    }
+
     pub fn builder(&self) -> Result<Builder> {
         let mut builder = Client::builder(&self.url);
         if let Some(token) = &self.token {

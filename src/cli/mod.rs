@@ -11,6 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use tokio::runtime;
 
 use crate::server::{self, config::Database};
 
@@ -65,7 +66,12 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<ExitCode> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    let mut runtime = match command {
+        // One thread makes the most load for its CPU time, and leaves the rest to the server.
+        Command::Bench(_) => runtime::Builder::new_current_thread(),
+        _ => runtime::Builder::new_multi_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
     let ran = runtime.block_on(async {
         match command {
             Command::Serve(arguments) => serve::run(arguments).await?,

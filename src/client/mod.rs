@@ -14,6 +14,7 @@
 mod balancer;
 mod builder;
 mod digest;
+mod encoded_batch;
 mod error;
 pub(crate) mod helper;
 pub(crate) mod layer;
@@ -122,12 +123,20 @@ impl Client {
         calls: Vec<Call>,
     ) -> Result<Vec<Result<Reply, CallError>>, CallError> {
         let trace = self.trace();
-        self.shared.transport.batch(calls, trace.as_ref()).await
+        self.shared
+            .transport
+            .batch(calls.iter(), trace.as_ref())
+            .await
     }
 
     /// `AdminService`, on the same connections and with the same token.
     pub fn admin(&self) -> AdminServiceClient<Authorized> {
-        AdminServiceClient::new(self.shared.transport.channel.clone())
+        AdminServiceClient::new(self.channel())
+    }
+
+    /// The connections and the token, for any other stub.
+    pub fn channel(&self) -> Authorized {
+        self.shared.transport.channel.clone()
     }
 
     fn trace(&self) -> Option<TraceContext> {
@@ -137,8 +146,9 @@ impl Client {
     async fn send(&self, call: Call) -> Result<Reply, CallError> {
         let trace = self.trace();
         match &self.shared.sharing {
-            Some(sharing) if sharing::may_share(&call) => sharing.send(call, trace.as_ref()).await,
-            _ => self.shared.transport.alone(call, trace.as_ref()).await,
+            Some(sharing) if sharing::may_share(&call) => sharing.send(call, trace).await,
+            // Boxed, so that the shared path's future stays small.
+            _ => Box::pin(self.shared.transport.alone(call, trace.as_ref())).await,
         }
     }
 }

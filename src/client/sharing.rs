@@ -1,22 +1,28 @@
 //! Calls gather while earlier RPCs are in flight, and then leave together. There is no timer.
 
-use std::{collections::HashSet, sync::Arc};
-
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::{JoinSet, yield_now},
+};
 use tonic::Code;
 
 use super::{
     CallError, TraceContext,
     transport::{Transport, wait_of},
 };
-use crate::proto::{MAX_BATCH_CALLS, batch_call::Call, batch_result::Result as Reply};
+use crate::proto::{batch_call::Call, batch_result::Result as Reply};
 
-const RPCS_IN_FLIGHT: usize = 4;
+/// With this many RPCs in flight, only a full batch leaves.
+const EAGER_RPCS: usize = 3;
+const MAX_RPCS: usize = 32;
 const QUEUED_CALLS: usize = 4096;
+
+/// Several batches of this size keep the client, the server and the database busy at once.
+const BATCH_CALLS: usize = 256;
+const BATCH_BYTES: usize = 192 << 10;
 
 /// A larger call gains nothing from company. This also keeps a batch far below 4 MiB.
 const SHARED_CALL_BYTES: usize = 64 << 10;
-const BATCH_BYTES: usize = 192 << 10;
 
 type Answer = Result<Reply, CallError>;
 
@@ -28,8 +34,7 @@ struct Queued {
 
 #[derive(Clone)]
 pub struct Sharing {
-    queue: mpsc::Sender<Queued>,
-    transport: Transport,
+    queue: mpsc::Sender<Box<Queued>>,
 }
 
 pub fn may_share(call: &Call) -> bool {
@@ -39,86 +44,102 @@ pub fn may_share(call: &Call) -> bool {
 impl Sharing {
     pub fn start(transport: Transport) -> Self {
         let (queue, queued) = mpsc::channel(QUEUED_CALLS);
-        tokio::spawn(dispatch(queued, transport.clone()));
-        Self { queue, transport }
+        tokio::spawn(dispatch(queued, transport));
+        Self { queue }
     }
 
-    pub async fn send(&self, call: Call, trace: Option<&TraceContext>) -> Answer {
-        let stopped = || CallError::new(Code::Cancelled, "the client's runtime has stopped");
-        let spare = matches!(call, Call::Begin(_) | Call::Lookup(_)).then(|| call.clone());
+    pub fn send(&self, call: Call, trace: Option<TraceContext>) -> impl Future<Output = Answer> {
         let (reply, answer) = oneshot::channel();
-        self.queue
-            .send(Queued {
-                call,
-                trace: trace.cloned(),
-                reply,
-            })
-            .await
-            .map_err(|_| stopped())?;
-        match (answer.await.map_err(|_| stopped())?, spare) {
-            (Err(error), Some(call)) if error.reason == "REPLY_TOO_LARGE" => {
-                Box::pin(self.transport.alone(call, trace)).await
-            }
-            (answer, _) => answer,
+        let queued = Box::new(Queued { call, trace, reply });
+        async {
+            let stopped = || CallError::new(Code::Cancelled, "the client's runtime has stopped");
+            self.queue.send(queued).await.map_err(|_| stopped())?;
+            answer.await.map_err(|_| stopped())?
         }
     }
 }
 
-async fn dispatch(mut queued: mpsc::Receiver<Queued>, transport: Transport) {
-    let slots = Arc::new(Semaphore::new(RPCS_IN_FLIGHT));
-    let mut next = None;
-    while let Ok(slot) = slots.clone().acquire_owned().await {
-        if next.is_none() {
-            next = queued.recv().await;
+#[derive(Default)]
+struct Batch {
+    #[allow(clippy::vec_box, reason = "the calls are large, and come boxed")]
+    calls: Vec<Box<Queued>>,
+    bytes: usize,
+}
+
+impl Batch {
+    fn is_full(&self) -> bool {
+        self.calls.len() >= BATCH_CALLS || self.bytes >= BATCH_BYTES
+    }
+
+    fn push(&mut self, queued: Box<Queued>) {
+        self.bytes += queued.call.encoded_len();
+        self.calls.push(queued);
+    }
+}
+
+async fn dispatch(mut queue: mpsc::Receiver<Box<Queued>>, transport: Transport) {
+    let (mut batch, mut in_flight) = (Batch::default(), JoinSet::new());
+    let mut was_crowded = false;
+    loop {
+        tokio::select! {
+            biased;
+            Some(_) = in_flight.join_next() => {}
+            Some(queued) = queue.recv(), if !batch.is_full() => batch.push(queued),
+            else => return,
         }
-        if next.is_none() {
-            return;
+        // The callers that one reply has woken are about to call again. Let them.
+        if was_crowded {
+            yield_now().await;
         }
-        let (mut calls, mut replies) = (Vec::new(), Vec::new());
-        let (mut bytes, mut attempts) = (0, HashSet::new());
-        let mut last_trace = None;
-        while let Some(Queued { call, trace, reply }) =
-            next.take().or_else(|| queued.try_recv().ok())
+        while !batch.is_full()
+            && let Ok(queued) = queue.try_recv()
         {
-            if let Call::Begin(begin) = &call {
-                if reply.is_closed() {
-                    continue;
-                }
-                // The server refuses a Begin and its resend in one batch.
-                if !begin.attempt_id.is_empty() && !attempts.insert(begin.attempt_id.clone()) {
-                    next = Some(Queued { call, trace, reply });
-                    break;
-                }
-            }
-            bytes += call.encoded_len();
-            calls.push(call);
-            replies.push(reply);
-            last_trace = trace;
-            if calls.len() == MAX_BATCH_CALLS || bytes >= BATCH_BYTES {
-                break;
-            }
+            batch.push(queued);
         }
-        let transport = transport.clone();
-        tokio::spawn(async move {
-            let answers = send(&transport, calls, last_trace).await;
-            for (reply, answer) in replies.into_iter().zip(answers) {
-                // The caller may have gone.
-                reply.send(answer).ok();
-            }
-            drop(slot);
-        });
+        let limit = if batch.is_full() {
+            MAX_RPCS
+        } else {
+            EAGER_RPCS
+        };
+        if !batch.calls.is_empty() && in_flight.len() < limit {
+            was_crowded = batch.calls.len() > 1 || !in_flight.is_empty();
+            in_flight.spawn(send(transport.clone(), std::mem::take(&mut batch)));
+        }
     }
 }
 
-/// Only a lone call carries its trace: a shared batch belongs to none.
-async fn send(
-    transport: &Transport,
-    mut calls: Vec<Call>,
-    trace: Option<TraceContext>,
-) -> Vec<Answer> {
-    match calls.len() {
-        0 => Vec::new(),
-        1 => vec![transport.alone(calls.remove(0), trace.as_ref()).await],
-        size => (transport.batch(calls, None).await).unwrap_or_else(|error| vec![Err(error); size]),
+async fn send(transport: Transport, Batch { mut calls, .. }: Batch) {
+    // A key acquired for a caller that has gone would end in doubt.
+    calls.retain(|queued| !(matches!(queued.call, Call::Begin(_)) && queued.reply.is_closed()));
+    if calls.len() <= 1 {
+        if let Some(lone) = calls.pop() {
+            send_alone(transport, lone).await;
+        }
+        return;
     }
+    // A shared batch belongs to no caller's trace.
+    let answers = transport
+        .batch(calls.iter().map(|queued| &queued.call), None)
+        .await;
+    let answers = answers.unwrap_or_else(|error| vec![Err(error); calls.len()]);
+    for (queued, answer) in calls.into_iter().zip(answers) {
+        match answer {
+            Err(error) if is_refused_only_in_a_batch(&error) => {
+                tokio::spawn(send_alone(transport.clone(), queued));
+            }
+            // The caller may have gone.
+            answer => drop(queued.reply.send(answer)),
+        }
+    }
+}
+
+/// A reply that didn't fit, or a Begin that met its own resend. Neither wrote anything. Any other
+/// invalid call only gets its error a second time.
+fn is_refused_only_in_a_batch(error: &CallError) -> bool {
+    matches!(error.reason.as_str(), "REPLY_TOO_LARGE" | "INVALID_FIELD")
+}
+
+async fn send_alone(transport: Transport, queued: Box<Queued>) {
+    let Queued { call, trace, reply } = *queued;
+    reply.send(transport.alone(call, trace.as_ref()).await).ok();
 }

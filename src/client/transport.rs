@@ -8,7 +8,7 @@ use tonic::{
     service::{Interceptor, interceptor::InterceptedService},
 };
 
-use super::{CallError, TraceContext, balancer::Balancer};
+use super::{CallError, TraceContext, balancer::Balancer, encoded_batch::EncodedBatch};
 use crate::proto::{
     self, batch_call::Call, batch_result::Result as Reply,
     idempotency_service_client::IdempotencyServiceClient,
@@ -108,19 +108,15 @@ impl Transport {
         })
     }
 
-    pub async fn batch(
+    pub async fn batch<'a>(
         &self,
-        calls: Vec<Call>,
+        calls: impl ExactSizeIterator<Item = &'a Call> + Clone,
         trace: Option<&TraceContext>,
     ) -> Result<Vec<Result<Reply, CallError>>, CallError> {
         let size = calls.len();
-        let calls = calls
-            .into_iter()
-            .map(|call| proto::BatchCall { call: Some(call) })
-            .collect();
-        let mut stub = IdempotencyServiceClient::new(self.channel.clone());
-        let request = request(proto::BatchRequest { calls }, self.timeout, trace);
-        let results = within(self.timeout, stub.batch(request)).await?.results;
+        let request = request(EncodedBatch::of(calls), self.timeout, trace);
+        let reply = EncodedBatch::send(self.channel.clone(), request);
+        let results = within(self.timeout, reply).await?.results;
         if results.len() != size {
             return Err(CallError::bad_reply());
         }

@@ -14,7 +14,7 @@ use foldhash::{HashMap, HashMapExt};
 use opentelemetry::Context;
 use tokio::{
     sync::{mpsc, watch},
-    task::JoinSet,
+    task::{JoinError, JoinSet},
     time::{Instant, timeout_at},
 };
 
@@ -86,6 +86,19 @@ pub struct Tasks {
 }
 
 impl Tasks {
+    /// Resolves if a task panics. The replica could then look well and write nothing.
+    pub async fn panicked(&mut self) -> JoinError {
+        loop {
+            let ended = tokio::select! {
+                Some(ended) = self.writers.join_next() => ended,
+                Some(ended) = self.upkeep.join_next() => ended,
+            };
+            if let Err(error) = ended {
+                return error;
+            }
+        }
+    }
+
     /// Writes what is still queued, then lets go of the store.
     pub async fn flush(mut self) {
         self.coordinator.queue.close();

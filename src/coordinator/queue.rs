@@ -88,7 +88,9 @@ struct Lines {
     by_namespace: IndexMap<String, Line, foldhash::fast::RandomState>,
     turn: usize,
     bytes: usize,
-    jobs: u32,
+    jobs: usize,
+    batches_out: usize,
+    last_batch_jobs: usize,
     closed: bool,
 }
 
@@ -118,6 +120,31 @@ impl Lines {
         } else {
             line.starting.push_back(job);
         }
+    }
+
+    /// While a write is under way, another starts only for at least as many jobs. So a lone call
+    /// goes at once, and a crowd isn't split into small writes that each pay for a commit.
+    fn is_worth_a_writer(&self) -> bool {
+        let enough = match self.batches_out {
+            0 => 1,
+            _ => self.last_batch_jobs.min(BATCH_JOBS / 2),
+        };
+        self.closed || self.jobs >= enough || self.bytes >= BATCH_BYTES / 2
+    }
+
+    fn pop_batch(&mut self) -> Vec<Job> {
+        let mut batch = Vec::with_capacity(BATCH_JOBS.min(self.jobs));
+        let mut bytes = 0;
+        while batch.len() < BATCH_JOBS
+            && bytes < BATCH_BYTES
+            && let Some(job) = self.pop()
+        {
+            bytes += job.bytes;
+            batch.push(job);
+        }
+        self.batches_out += 1;
+        self.last_batch_jobs = batch.len();
+        batch
     }
 
     fn pop(&mut self) -> Option<Job> {
@@ -159,45 +186,39 @@ impl Queue {
         }
         let mut lines = self.lines.lock();
         jobs.into_iter().for_each(|job| lines.push(job));
-        self.depth.set(lines.jobs);
-        drop(lines);
-        self.ready.notify_one();
+        self.wake_a_writer(&lines);
     }
 
     /// Whatever has gathered, up to one batch, with no timer. `None` once closed and empty.
+    /// The writer calls [`Self::written`] when it is done with the batch.
     pub async fn take(&self) -> Option<Vec<Job>> {
         loop {
-            let (batch, more, closed) = self.take_now();
-            if more || closed {
-                self.ready.notify_one();
-            }
-            if !batch.is_empty() {
-                return Some(batch);
-            }
-            if closed {
-                return None;
+            {
+                let mut lines = self.lines.lock();
+                if lines.is_worth_a_writer() {
+                    let batch = lines.pop_batch();
+                    self.wake_a_writer(&lines);
+                    return Some(batch).filter(|batch| !batch.is_empty());
+                }
             }
             self.ready.notified().await;
         }
     }
 
-    fn take_now(&self) -> (Vec<Job>, bool, bool) {
-        let mut lines = self.lines.lock();
-        let mut batch = Vec::with_capacity(BATCH_JOBS.min(lines.jobs as usize));
-        let mut bytes = 0;
-        while batch.len() < BATCH_JOBS
-            && bytes < BATCH_BYTES
-            && let Some(job) = lines.pop()
-        {
-            bytes += job.bytes;
-            batch.push(job);
-        }
-        self.depth.set(lines.jobs);
-        (batch, lines.jobs > 0, lines.closed)
+    pub fn written(&self) {
+        self.lines.lock().batches_out -= 1;
     }
 
     pub fn close(&self) {
-        self.lines.lock().closed = true;
-        self.ready.notify_one();
+        let mut lines = self.lines.lock();
+        lines.closed = true;
+        self.wake_a_writer(&lines);
+    }
+
+    fn wake_a_writer(&self, lines: &Lines) {
+        self.depth.set(lines.jobs as f64);
+        if lines.is_worth_a_writer() {
+            self.ready.notify_one();
+        }
     }
 }

@@ -96,6 +96,7 @@ impl Coordinator {
             while let Some(groups) = backlog.pop() {
                 self.round(groups, &mut backlog).await;
             }
+            self.queue.written();
         }
     }
 

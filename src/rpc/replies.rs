@@ -26,7 +26,7 @@ pub fn begin(answer: Answer) -> Result<proto::BeginResponse, Refusal> {
     const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(1);
     let outcome = match answer {
         Answer::Acquired { record, lease, .. } => Outcome::Acquired(proto::Acquired {
-            attempt_id: record.attempt.id.to_string(),
+            attempt_id: record.attempt.id.into(),
             attempt_number: record.attempt.number,
             fencing_token: record.attempt.fencing_token.unsigned_abs(),
             lease: duration(lease),

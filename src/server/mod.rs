@@ -108,7 +108,8 @@ impl Server {
         let drain = CancellationToken::new();
         let mut api = JoinSet::new();
         api.spawn(api_listener.serve(
-            move |request| gateway.clone().handle(request),
+            // Boxed, because hyper and tokio move a future several times before they run it.
+            move |request| Box::pin(gateway.clone().handle(request)),
             drain.clone(),
         ));
         Ok(Self {
@@ -137,6 +138,7 @@ impl Server {
         };
         tokio::select! {
             failed = follow_health => return failed,
+            error = self.coordinator_tasks.panicked() => return Err(error.into()),
             () = shutdown => tracing::info!("stopping"),
         }
         self.probes.set_ready(false).await;

@@ -47,8 +47,7 @@ impl<C: Connection> Connections<C> {
 
     /// A connection of the caller's own, for work that may take long.
     pub async fn connect(&self) -> Result<C> {
-        let connected = tokio::time::timeout(TIMEOUT, C::open(&self.options)).await;
-        connected.map_err(|_| silent())?.map_err(self.classify)
+        within_timeout(async { C::open(&self.options).await.map_err(self.classify) }).await
     }
 
     /// The `&'a ()` tells the compiler that `work` may borrow from its caller as well.
@@ -68,8 +67,7 @@ impl<C: Connection> Connections<C> {
             self.idle.lock().push(connection);
             Ok(value)
         };
-        let result = tokio::time::timeout(TIMEOUT, attempt).await;
-        let result = result.unwrap_or_else(|_| Err(silent()));
+        let result = within_timeout(attempt).await;
         if let Err(StoreError::Unavailable(_)) = result {
             // The others most likely lead to the same restarted, silent or demoted server.
             self.idle.lock().clear();
@@ -85,8 +83,10 @@ impl<C: Connection> Connections<C> {
     }
 }
 
-fn silent() -> StoreError {
-    StoreError::Unavailable(format!("the database gave no answer within {TIMEOUT:?}"))
+pub async fn within_timeout<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let silent =
+        |_| StoreError::Unavailable(format!("the database gave no answer within {TIMEOUT:?}"));
+    tokio::time::timeout(TIMEOUT, work).await.map_err(silent)?
 }
 
 /// A certificate that is refused stays refused, unlike other failures of the network.

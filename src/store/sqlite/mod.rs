@@ -1,7 +1,8 @@
 //! Embedded SQLite, for one replica: one writer, WAL, and a sync at every commit.
 
+mod writer;
+
 use std::{
-    collections::HashSet,
     fs::{File, OpenOptions},
     path::PathBuf,
     time::Duration,
@@ -9,22 +10,24 @@ use std::{
 
 use async_trait::async_trait;
 use sqlx::{
-    Connection, QueryBuilder,
-    sqlite::{SqliteConnectOptions, SqliteConnection, SqliteJournalMode, SqliteSynchronous},
+    Connection,
+    sqlite::{SqliteConnectOptions, SqliteConnection, SqliteSynchronous},
 };
-use uuid::Uuid;
 
+use self::writer::Writer;
 use super::{
     Loaded, Page, Result, Risks, SMALL_RESPONSE_BYTES, Scan, Store, StoreError, Unfinished, Write,
-    connections::Connections, row, sql,
+    connections::Connections, sql,
 };
 use crate::domain::{KeyHash, Time};
+
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 const NOW: &str = "SELECT CAST(unixepoch('subsec') * 1000000 AS INTEGER)";
 
 pub struct Sqlite {
     path: PathBuf,
-    writer: Connections<SqliteConnection>,
+    writer: Writer,
     /// For the clock, and for loads.
     readers: Connections<SqliteConnection>,
     /// A listing can't take a connection from a call.
@@ -44,19 +47,10 @@ impl Sqlite {
         let options = SqliteConnectOptions::new()
             .filename(path)
             .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(Duration::from_secs(2))
-            // Without this, macOS only hands the data to the drive's cache.
-            .pragma("fullfsync", "on");
-        let writing = options
-            .clone()
-            .journal_mode(SqliteJournalMode::Wal)
-            .pragma("cache_size", "-16384")
-            .pragma("temp_store", "memory")
-            .pragma("wal_autocheckpoint", "16384")
-            .pragma("journal_size_limit", "134217728");
+            .busy_timeout(BUSY_TIMEOUT);
         Ok(Self {
             path: path.into(),
-            writer: Connections::new(writing, 1, classify),
+            writer: Writer::new(path.into()),
             readers: Connections::new(options.clone(), 128, classify),
             chores: Connections::new(options, 2, classify),
         })
@@ -78,8 +72,11 @@ impl Sqlite {
         let created = self.create_file();
         created.map_err(|error| StoreError::Misconfigured(error.to_string()))?;
         let migrator = sql::configure(sqlx::migrate!("migrations/sqlite"));
-        let mut connection = self.writer.connect().await?;
-        let mut transaction = begin(&mut connection).await.map_err(classify)?;
+        let mut connection = self.chores.connect().await?;
+        let logged = sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&mut connection);
+        logged.await.map_err(classify)?;
+        let transaction = connection.begin_with("BEGIN IMMEDIATE").await;
+        let mut transaction = transaction.map_err(classify)?;
         if migrate {
             let migrated = migrator.run_direct(None, &mut *transaction, false).await;
             migrated.map_err(|error| sql::migration_error(error, classify))?;
@@ -100,11 +97,16 @@ impl Sqlite {
 }
 
 fn classify(error: sqlx::Error) -> StoreError {
-    let Some(database) = error.as_database_error() else {
-        return StoreError::Unavailable(error.to_string());
-    };
-    let message = database.message().to_owned();
-    let code = database.code().and_then(|code| code.parse::<u32>().ok());
+    match error.as_database_error() {
+        Some(database) => {
+            let code = database.code().and_then(|code| code.parse().ok());
+            classify_code(code, database.message().to_owned())
+        }
+        None => StoreError::Unavailable(error.to_string()),
+    }
+}
+
+fn classify_code(code: Option<i32>, message: String) -> StoreError {
     match code.map(|extended| extended & 0xff) {
         // Too big, a constraint, a type.
         Some(18..=20) => StoreError::BadRow(message),
@@ -114,48 +116,17 @@ fn classify(error: sqlx::Error) -> StoreError {
     }
 }
 
-async fn begin(db: &mut SqliteConnection) -> sqlx::Result<sqlx::SqliteTransaction<'_>> {
-    db.begin_with("BEGIN IMMEDIATE").await
-}
-
-/// A JSON array of `[id, expected version]`, so that one prepared statement serves any count.
-fn id_list(entries: impl Iterator<Item = (KeyHash, Option<i64>)>) -> String {
-    let entries: Vec<_> = entries.map(|(hash, v)| (sql::id_of(hash), v)).collect();
-    serde_json::to_string(&entries).expect("ids and numbers are valid JSON")
-}
-
-async fn upsert(db: &mut SqliteConnection, mut writes: &[&Write<'_>]) -> sqlx::Result<()> {
-    while !writes.is_empty() {
-        // Powers of two keep the number of prepared statements small.
-        let (chunk, rest) = writes.split_at(1 << writes.len().min(128).ilog2());
-        let mut query = QueryBuilder::new("INSERT INTO onceward_keys ");
-        query.push_values(chunk, |mut values, Write { key, record, .. }| {
-            values
-                .push_bind(sql::id_of(key.hash))
-                .push_bind(record.version)
-                .push_bind(record.due_at.0)
-                .push_bind(row::state_code(record.state))
-                .push_bind(&key.namespace)
-                .push_bind(&key.tenant)
-                .push_bind(&key.operation)
-                .push_bind(&key.key)
-                .push_bind(row::encode_details(record))
-                .push_bind(&record.response[..]);
-        });
-        query.push(
-            " ON CONFLICT (id) DO UPDATE SET version = excluded.version, due_at = excluded.due_at,
-                state = excluded.state, details = excluded.details, response = excluded.response",
-        );
-        query.build().execute(&mut *db).await?;
-        writes = rest;
-    }
-    Ok(())
+/// A JSON array, so that one prepared statement serves any count.
+fn id_list(keys: &[KeyHash]) -> String {
+    let ids: Vec<_> = keys.iter().copied().map(sql::id_of).collect();
+    serde_json::to_string(&ids).expect("ids are valid JSON")
 }
 
 #[async_trait]
 impl Store for Sqlite {
+    /// One makes its rows ready while the other commits.
     fn writers(&self) -> usize {
-        1
+        2
     }
 
     async fn prepare(&self, migrate: bool) -> Result<Risks> {
@@ -183,12 +154,12 @@ impl Store for Sqlite {
             "WITH sized AS MATERIALIZED (
                 SELECT k.rowid AS at, length(response) <= $2 OR $3 >= sum(length(response))
                     FILTER (WHERE length(response) > $2) OVER (ROWS UNBOUNDED PRECEDING) AS fits
-                FROM jsonb_each($1) w CROSS JOIN onceward_keys k ON k.id = unhex(w.value ->> 0, '-')
+                FROM jsonb_each($1) w CROSS JOIN onceward_keys k ON k.id = unhex(w.value, '-')
             )
             SELECT id, version, due_at, state, iif(fits, details), iif(fits, response)
             FROM sized CROSS JOIN onceward_keys k ON k.rowid = at",
         )
-        .bind(id_list(keys.iter().map(|&hash| (hash, None))))
+        .bind(id_list(keys))
         .bind(sql::to_i64(SMALL_RESPONSE_BYTES))
         .bind(sql::to_i64(budget_bytes));
         let rows = self.readers.run(|db, _| Box::pin(query.fetch_all(db)));
@@ -196,30 +167,7 @@ impl Store for Sqlite {
     }
 
     async fn write(&self, writes: &[Write<'_>], deadline: Time) -> Result<Vec<KeyHash>> {
-        let unexpected = sqlx::query_scalar(
-            "SELECT unhex(w.value ->> 0, '-')
-            FROM jsonb_each($1) w LEFT JOIN onceward_keys k ON k.id = unhex(w.value ->> 0, '-')
-            WHERE k.version IS NOT w.value ->> 1",
-        )
-        .bind(id_list(
-            writes.iter().map(|w| (w.key.hash, w.expected_version)),
-        ));
-        let written = self.writer.run(|db, _| {
-            Box::pin(async move {
-                let mut transaction = begin(db).await?;
-                // With the one write lock held, nothing can come between this check and the commit.
-                if Time(sqlx::query_scalar(NOW).fetch_one(&mut *transaction).await?) > deadline {
-                    return Err(std::io::Error::other("the write missed its deadline").into());
-                }
-                let missed: Vec<Uuid> = unexpected.fetch_all(&mut *transaction).await?;
-                let missed: HashSet<_> = missed.into_iter().map(sql::hash_of).collect();
-                let hits = writes.iter().filter(|w| !missed.contains(&w.key.hash));
-                upsert(&mut transaction, &hits.collect::<Vec<_>>()).await?;
-                transaction.commit().await?;
-                Ok(missed.into_iter().collect())
-            })
-        });
-        written.await
+        self.writer.write(writes, deadline).await
     }
 
     async fn scan(&self, scan: &Scan) -> Result<Page> {
@@ -237,15 +185,7 @@ impl Store for Sqlite {
     }
 
     async fn sweep(&self, before: Time, limit: usize) -> Result<usize> {
-        let query = sqlx::query(
-            "DELETE FROM onceward_keys WHERE rowid IN (
-                SELECT rowid FROM onceward_keys WHERE state > 2 AND due_at < $1
-                ORDER BY due_at LIMIT $2
-            )",
-        );
-        let query = query.bind(before.0).bind(sql::to_i64(limit));
-        let deleted = self.writer.run(|db, _| Box::pin(query.execute(db))).await?;
-        Ok(usize::try_from(deleted.rows_affected()).unwrap_or(limit))
+        self.writer.sweep(before, sql::to_i64(limit)).await
     }
 
     async fn close(&self) {

@@ -2,6 +2,8 @@
 
 #![allow(clippy::large_enum_variant, reason = "generated code")]
 
+pub(crate) mod codec;
+
 tonic::include_proto!("onceward.v1");
 
 /// The encoded `FileDescriptorSet` of the API and its imports.
