@@ -17,6 +17,7 @@
 //! | `auth` | Tokens and what they are granted |
 //! | `server` | Configuration, listeners, TLS, start-up and shutdown |
 //! | `telemetry` | Metrics, traces and logs |
+//! | `console` | The operator's page, embedded |
 //! | `cli` | The `onceward` command |
 //!
 //! Only `proto` and `client` are a stable interface. The rest needs the `server` feature.
@@ -31,6 +32,8 @@ pub mod auth;
 mod budget;
 #[cfg(feature = "server")]
 pub mod cli;
+#[cfg(feature = "server")]
+mod console;
 #[cfg(feature = "server")]
 pub mod coordinator;
 #[cfg(feature = "server")]

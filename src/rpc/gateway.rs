@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     budget::{self, Budget},
+    console,
     coordinator::Coordinator,
     domain::{Reason, Refusal},
     proto::{
@@ -112,6 +113,9 @@ impl Gateway {
 
     pub async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
         let (parts, body) = request.into_parts();
+        if let Some(file) = console::respond(&parts) {
+            return file;
+        }
         let (status, message) = match (Method::at(parts.uri.path()), protocol(&parts)) {
             (Some(_), _) if parts.method != http::Method::POST => {
                 (StatusCode::METHOD_NOT_ALLOWED, "RPCs are called with POST")
