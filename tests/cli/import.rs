@@ -101,6 +101,7 @@ async fn bad_lines_are_named_and_leave_no_key() {
     let bad = [
         (json!({"key": "k", "bdoy": ""}), "bdoy"),
         (json!({"key": 7}), "key: invalid type"),
+        (json!({"key": "k", "status_code": 201.5}), "whole number"),
         (json!({"key": ""}), "key is required"),
         (json!(["k"]), "one JSON object a line"),
         (
@@ -146,6 +147,20 @@ async fn bad_lines_are_named_and_leave_no_key() {
     }
     let stored = shell.run("list --json").await.json();
     assert_eq!((stored.len(), &stored[0]["id"]["key"]), (1, &json!("good")));
+}
+
+#[tokio::test]
+async fn numbers_may_be_spelt_as_exports_spell_them_but_an_empty_file_is_an_error() {
+    let shell = Shell::new().await;
+    let statuses = [json!(201), json!(201.0), json!("201")];
+    let file = lines(statuses.map(|status| json!({"key": "k", "status_code": status})));
+    let import = "import - --operation pay";
+    shell
+        .pipe(file, import)
+        .await
+        .exits(0)
+        .says("1 imported, 2 already there");
+    shell.pipe("\n", import).await.exits(1).says("no keys");
 }
 
 #[tokio::test]

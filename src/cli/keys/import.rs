@@ -101,6 +101,11 @@ pub async fn run(arguments: Arguments) -> Result<Exit> {
     } = import.tally;
     loaded
         .with_context(|| format!("stopped after {imported} imported; it is safe to run again"))?;
+    // What an export that failed leaves behind.
+    ensure!(
+        imported + present + expired + skipped + bad > 0,
+        "the file holds no keys"
+    );
     if arguments.common.json {
         print_line(serde_json::to_string(&import.tally)?)?;
     } else if arguments.dry_run {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
 use prost_types::Timestamp;
+use serde_json::Value;
 use uuid::Uuid;
 
 use super::flags::{response, unknown_response};
@@ -30,7 +31,7 @@ pub struct ImportLine {
     key: String,
     state: Option<String>,
     #[serde(alias = "statusCode", alias = "status")]
-    status_code: Option<i32>,
+    status_code: Option<Value>,
     headers: Option<BTreeMap<String, HeaderValues>>,
     body: Option<String>,
     #[serde(alias = "bodyBase64")]
@@ -96,7 +97,8 @@ impl ImportLine {
                     .context("body_base64 is not base64")?,
             ),
         };
-        let response = response(self.status_code, headers(self.headers), body, false);
+        let status = self.status_code.as_ref().map(status_code).transpose()?;
+        let response = response(status, headers(self.headers), body, false);
         let response = response.unwrap_or_else(unknown_response);
         check_response(&response)?;
         let [reason, fingerprint, json_payload] =
@@ -139,6 +141,15 @@ impl ImportLine {
             reason,
         }))
     }
+}
+
+/// Exports write 201 as "201" or 201.0 too.
+fn status_code(value: &Value) -> Result<i32> {
+    let text = value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned);
+    let code = text.strip_suffix(".0").unwrap_or(&text).parse().ok();
+    code.with_context(|| format!("status_code must be a whole number, not {value}"))
 }
 
 fn headers(given: Option<BTreeMap<String, HeaderValues>>) -> Vec<Header> {

@@ -88,6 +88,9 @@ fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     let reword = |error: String| anyhow!(error.replace(" at line 1 column ", " at column "));
     let mut json = serde_json::Deserializer::from_str(line);
     let value = serde_path_to_error::deserialize(&mut json).map_err(|e| reword(e.to_string()))?;
-    json.end().map_err(|error| reword(error.to_string()))?;
+    ensure!(
+        json.end().is_ok(),
+        "more follows the object; end each one with a line feed"
+    );
     Ok(value)
 }

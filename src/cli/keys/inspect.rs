@@ -18,7 +18,7 @@ use crate::proto::{GetStatsRequest, KeyId, KeyRecord, KeyState};
 /// A table is held in memory to line up its columns; JSON streams.
 const TABLE_ROWS: usize = 1000;
 
-const SHOWN_BODY_CHARS: usize = 2000;
+const SHOWN_CHARS: usize = 2000;
 
 #[derive(clap::Args)]
 pub struct Lookup {
@@ -79,11 +79,7 @@ fn fields(record: KeyRecord) -> impl Iterator<Item = [String; 2]> {
         fields.push(("status", response.status_code.to_string()));
         let headers = response.headers.iter();
         fields.extend(headers.map(|h| ("header", format!("{}: {}", h.name, h.value))));
-        let mut body = text_or_base64(&response.body);
-        if let Some((end, _)) = body.char_indices().nth(SHOWN_BODY_CHARS) {
-            body.replace_range(end.., "… (--json has the rest)");
-        }
-        fields.push(("body", body));
+        fields.push(("body", text_or_base64(&response.body)));
         fields.extend(
             response
                 .body_omitted
@@ -91,7 +87,12 @@ fn fields(record: KeyRecord) -> impl Iterator<Item = [String; 2]> {
         );
     }
     let given = fields.into_iter().filter(|(_, value)| !value.is_empty());
-    given.map(|(name, value)| [name.to_owned(), value])
+    given.map(|(name, mut value)| {
+        if let Some((end, _)) = value.char_indices().nth(SHOWN_CHARS) {
+            value.replace_range(end.., "… (--json has the rest)");
+        }
+        [name.to_owned(), value]
+    })
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
