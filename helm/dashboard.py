@@ -229,7 +229,7 @@ def health() -> list[stat.Panel | timeseries.Panel]:
         ).mappings(yes_or_no),
         figure(
             "A failover can lose writes",
-            "Yes without a synchronous standby, and always on SQLite.",
+            "No only on PostgreSQL with a synchronous standby.",
             may_lose % "failover",
             yellow=1,
         ).mappings(yes_or_no),

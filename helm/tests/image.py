@@ -41,6 +41,13 @@ class Image:
         run("cp", "--parents", "--dereference", *libraries, "/lib64/ld-linux-x86-64.so.2", files)
         run(*self.buildah, "commit", "--quiet", container, name)
 
+    def context(self):
+        """The files that .dockerignore lets the compile stage see."""
+        (self.folder / "Dockerfile").write_text("FROM scratch\nCOPY . /\n")
+        build = ["build", "--isolation=chroot", f"--file={self.folder}/Dockerfile"]
+        run(*self.buildah, *build, "--tag=context", ROOT)
+        return self._mount("context")[1]
+
     def new_root(self, hosts=(), read_only=False):
         """A container's own files, in which `hosts` are the only names, all on loopback."""
         root = Path(tempfile.mkdtemp(dir=self.folder)) / "root"

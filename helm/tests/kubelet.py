@@ -1,4 +1,4 @@
-"""Does a node's work: runs a pod's containers with their arguments, environment and volumes."""
+"""Does a node's work: runs a pod's container with its arguments, environment and volumes."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class Kubelet:
     @contextmanager
     def serve(self, workload):
         pod = self.namespace.admit(workload["spec"]["template"])
-        with self._start(pod, pod["spec"]["containers"][0]) as process:
+        with self._start(pod) as process:
             server = Server(pod, process)
             for service in self.namespace.all("services"):
                 assert selects(service["spec"]["selector"], pod)
@@ -47,11 +47,8 @@ class Kubelet:
     def succeeds(self, pod):
         for service in self.namespace.all("services"):
             assert not selects(service["spec"]["selector"], pod)
-        for container in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]:
-            with self._start(pod, container) as process:
-                if process.wait(PATIENCE_SECONDS):
-                    return False
-        return True
+        with self._start(pod) as process:
+            return process.wait(PATIENCE_SECONDS) == 0
 
     def _environment(self, pod, container):
         assert pod["spec"]["enableServiceLinks"] is False
@@ -60,8 +57,6 @@ class Kubelet:
             match variable:
                 case {"value": value}:
                     env[variable["name"]] = self._route(value)
-                case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}:
-                    env[variable["name"]] = pod["metadata"]["uid"]
                 case {"valueFrom": {"secretKeyRef": source}}:
                     secret = self.namespace.secret(source["name"])
                     if source["key"] in secret or not source.get("optional"):
@@ -92,17 +87,17 @@ class Kubelet:
         cleanup.callback(shutil.move, path, disk)
 
     @contextmanager
-    def _start(self, pod, container):
+    def _start(self, pod):
+        [container] = pod["spec"]["containers"]
         ids = pod["spec"]["securityContext"]
         hosts = {route.split(":")[0] for route in self.routes}
         root = self.image.new_root(hosts, container["securityContext"]["readOnlyRootFilesystem"])
         volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
         env = self._environment(pod, container)
-        args = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], arg) for arg in container["args"]]
         with ExitStack() as cleanup:
             for mount in container.get("volumeMounts", []):
                 path = root / mount["mountPath"].lstrip("/")
                 self._mount(volumes[mount["name"]], path, ids["fsGroup"], cleanup)
             user = (ids["runAsUser"], ids["runAsGroup"])
-            with self.image.start(root, args, env, user, [ids["fsGroup"]]) as process:
+            with self.image.start(root, container["args"], env, user, [ids["fsGroup"]]) as process:
                 yield process

@@ -1,12 +1,29 @@
 """The image on its own, and as the Compose file runs it."""
 
 import json
+import re
+import tomllib
 from pathlib import Path
 
 from image import served_ports
 from processes import PATIENCE_SECONDS, ROOT, call, request, run
 
 KEY = {"id": {"operation": "charge", "key": "1"}}
+
+
+def test_the_compile_stage_gets_what_cargo_reads_and_no_more(image):
+    context = image.context()
+    manifest = tomllib.loads((context / "Cargo.toml").read_text())
+    needed = [context / path.lstrip("/") for path in manifest["package"]["include"]]
+    for kind in ("bin", "test", "example", "bench"):
+        needed += [
+            context / target["path"] for target in manifest.get(kind, []) if "path" in target
+        ]
+    for source in context.glob("src/**/*.rs"):
+        included = re.findall(r'include_(?:str|bytes)!\("(.*?)"', source.read_text())
+        needed += [source.parent / path for path in included]
+    assert [path for path in [*needed, context / "Cargo.lock"] if not path.exists()] == []
+    assert not (context / ".git").exists()
 
 
 def test_it_keeps_keys_in_its_own_folder_as_a_plain_user(image):

@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
 import re
 import shutil
-import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlencode
@@ -13,31 +11,11 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 from processes import CHART, ROOT, background, call, free_port, request, run, wait_for
+from replica import ONCEWARD, replica
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 PANELS = {p["title"]: p["targets"] for p in DASHBOARD["panels"] if p["type"] != "row"}
 RULES = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
-ONCEWARD = os.environ["ONCEWARD_BIN"]
-
-
-class Replica:
-    def __init__(self, process):
-        self.process = process
-        self.url, self.metrics = re.findall(r"http://127\.0\.0\.1:\d+", process.stdout.readline())
-
-    def begin(self, key_id, **fields):
-        return call(self.url, "Begin", {"id": key_id, **fields})
-
-    def finish(self, key_id, method="Complete", **fields):
-        attempt = self.begin(key_id, fingerprint="a")["acquired"]["attemptId"]
-        call(self.url, method, {"id": key_id, "attemptId": attempt, **fields})
-
-
-@contextmanager
-def replica(*flags):
-    command = [ONCEWARD, "serve", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
-    with background(*command, *flags, stdout=subprocess.PIPE) as process:
-        yield Replica(process)
 
 
 class Prometheus:

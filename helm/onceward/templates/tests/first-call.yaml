@@ -1,48 +1,6 @@
-{{- /* Takes (list $ NAME ARGUMENT...). The pod's id makes the key new on every run. */}}
-{{- define "onceward.testStep" -}}
-{{- $ := first . }}
-{{- $ca := and (include "onceward.tlsSecret" $) $.Values.tls.caKey -}}
-- name: {{ index . 1 }}
-  {{- include "onceward.container" $ | nindent 2 }}
-  args: {{ concat (rest .) (list "--operation=helm-test" "--key=pod-$(POD_UID)") | toJson }}
-  env:
-    - name: POD_UID
-      valueFrom:
-        fieldRef:
-          fieldPath: metadata.uid
-    - name: ONCEWARD_URL
-      value: {{ $.Values.tests.url | default (include "onceward.url" $) | quote }}
-    - name: ONCEWARD_NAMESPACE
-      value: {{ $.Values.tests.namespace | quote }}
-    {{- if $.Values.auth.enabled }}
-    - name: ONCEWARD_TOKEN
-      valueFrom:
-        secretKeyRef:
-          name: {{ include "onceward.authSecret" $ | quote }}
-          key: token
-          {{- /* Without the key the test then fails at once, instead of never starting. */}}
-          optional: true
-    {{- end }}
-    {{- if $ca }}
-    - name: ONCEWARD_CA
-      value: /etc/onceward/ca/{{ $.Values.tls.caKey }}
-    {{- end }}
-    {{- if $.Values.tests.clientCertSecret }}
-    - name: ONCEWARD_CLIENT_CERT
-      value: /etc/onceward/client/tls.crt
-    - name: ONCEWARD_CLIENT_KEY
-      value: /etc/onceward/client/tls.key
-    {{- end }}
-  volumeMounts:
-    {{- if $ca }}
-    - name: ca
-      mountPath: /etc/onceward/ca
-    {{- end }}
-    {{- if $.Values.tests.clientCertSecret }}
-    - name: client
-      mountPath: /etc/onceward/client
-    {{- end }}
-{{- end -}}
+{{- $tlsSecret := include "onceward.tlsSecret" . }}
+{{- $caKey := and $tlsSecret .Values.tls.caKey }}
+{{- $clientSecret := .Values.tests.clientCertSecret -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -53,16 +11,48 @@ metadata:
 spec:
   {{- include "onceward.pod" . | nindent 2 }}
   restartPolicy: Never
-  {{- /* The image has no shell, and init containers run in order. */}}
-  initContainers:
-    {{- include "onceward.testStep" (list . "begin" "--attempt-id=$(POD_UID)" "--retention=1m") | nindent 4 }}
-    {{- include "onceward.testStep" (list . "complete" "--attempt-id=$(POD_UID)") | nindent 4 }}
   containers:
-    {{- include "onceward.testStep" (list . "lookup") | nindent 4 }}
+    - name: test
+      {{- include "onceward.container" . | nindent 6 }}
+      {{- /* At least one Lookup, Begin and Complete, on a fresh key and with no shell or admin. */}}
+      args: [bench, --callers=1, --duration=1ms, --mode=unary, --retention=1m]
+      env:
+        - name: ONCEWARD_URL
+          value: {{ .Values.tests.url | default (include "onceward.url" .) | quote }}
+        - name: ONCEWARD_NAMESPACE
+          value: {{ .Values.tests.namespace | quote }}
+        {{- if .Values.auth.enabled }}
+        - name: ONCEWARD_TOKEN
+          valueFrom:
+            secretKeyRef:
+              name: {{ include "onceward.authSecret" . | quote }}
+              key: token
+              {{- /* Without the key the test then fails at once, instead of never starting. */}}
+              optional: true
+        {{- end }}
+        {{- with $caKey }}
+        - name: ONCEWARD_CA
+          value: /etc/onceward/ca/{{ . }}
+        {{- end }}
+        {{- if $clientSecret }}
+        - name: ONCEWARD_CLIENT_CERT
+          value: /etc/onceward/client/tls.crt
+        - name: ONCEWARD_CLIENT_KEY
+          value: /etc/onceward/client/tls.key
+        {{- end }}
+      volumeMounts:
+        {{- if $caKey }}
+        - name: ca
+          mountPath: /etc/onceward/ca
+        {{- end }}
+        {{- if $clientSecret }}
+        - name: client
+          mountPath: /etc/onceward/client
+        {{- end }}
   volumes:
-    {{- if and (include "onceward.tlsSecret" .) .Values.tls.caKey }}
-    - {{ include "onceward.secretVolume" (list "ca" (include "onceward.tlsSecret" .) .Values.tls.caKey) }}
+    {{- with $caKey }}
+    - {{ include "onceward.secretVolume" (list "ca" $tlsSecret .) }}
     {{- end }}
-    {{- with .Values.tests.clientCertSecret }}
+    {{- with $clientSecret }}
     - {{ include "onceward.secretVolume" (list "client" . "tls.crt" "tls.key") }}
     {{- end }}

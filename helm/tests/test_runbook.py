@@ -1,0 +1,31 @@
+"""The runbook's commands, as written, against a real server."""
+
+import os
+import re
+from pathlib import Path
+
+from processes import ROOT, call, run
+from replica import ONCEWARD, replica
+
+
+def test_its_commands_settle_keys_in_doubt(tmp_path):
+    settled_as = {
+        ("charge", "order-1"): "KEY_STATE_COMPLETED",
+        ("charge", "order-2"): "KEY_STATE_RELEASED",
+        ("charge", "order-3"): "KEY_STATE_FAILED",
+        ("charge", "order-4"): "KEY_STATE_IN_DOUBT",
+        ("ship", "order-1"): "KEY_STATE_RELEASED",
+        ("ship", "order-2"): "KEY_STATE_RELEASED",
+    }
+    ids = [{"namespace": "shop", "operation": name, "key": key} for name, key in settled_as]
+    runbook = (ROOT / "docs/runbook.md").read_text()
+    script = "\n".join(re.findall(r"^ *(onceward .*)", runbook, re.MULTILINE))
+    (tmp_path / "onceward").symlink_to(Path(ONCEWARD).resolve())
+    with replica(f"--database-url=sqlite://{tmp_path}/keys.db") as server:
+        for key_id in ids:
+            server.finish(key_id, "Fail", kind="FAILURE_KIND_IN_DOUBT")
+        env = {"ONCEWARD_URL": server.url, "ONCEWARD_NAMESPACE": "shop"}
+        env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+        run("bash", "-e", "-c", script, env=env, cwd=tmp_path)
+        states = [call(server.url, "Lookup", {"id": key_id})["record"]["state"] for key_id in ids]
+    assert states == list(settled_as.values())
