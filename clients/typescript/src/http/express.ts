@@ -59,7 +59,18 @@ async function bodyOf(request: Request & { rawBody?: unknown }, limit: number): 
   if (json === undefined || placeholder || type?.type === "multipart") {
     throw new Error("The request's body was read already. Put idempotency() before what reads it.");
   }
+  if (hasUnsafeInteger(body)) {
+    throw new Error(
+      "The body parser may have rounded a number beyond 2^53, so the request can't be compared. " +
+        "Put idempotency() before the parser, or keep the bytes in req.rawBody.",
+    );
+  }
   return { contentType: "application/json", bytes: Buffer.from(json) };
+}
+
+function hasUnsafeInteger(value: unknown): boolean {
+  if (typeof value === "number") return Math.abs(value) > Number.MAX_SAFE_INTEGER;
+  return typeof value === "object" && value !== null && Object.values(value).some(hasUnsafeInteger);
 }
 
 function hasBody({ headers }: IncomingMessage): boolean {
