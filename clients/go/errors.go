@@ -47,7 +47,7 @@ func CodeOf(err error) Code {
 }
 
 // Error is the type of the client's own errors. Errors of the work and of the
-// context pass on unchanged.
+// context pass on unchanged, but for a wrapper around a retryable one.
 type Error struct {
 	Code    Code
 	Message string
@@ -92,6 +92,24 @@ func Retryable(err error) error {
 		return nil
 	}
 	return &Error{Code: ErrRetryable, Message: err.Error(), cause: err}
+}
+
+// passedOn wraps a retryable error as it leaves [Run]. It has spoken for that
+// call's key, and says nothing of what any work around the call has done.
+type passedOn struct{ error }
+
+func (p passedOn) Unwrap() error { return p.error }
+
+func (passedOn) ownVerdict() bool { return false }
+func (Code) ownVerdict() bool     { return true }
+
+// isOwnRetryable reports whether the work itself marked err as retryable.
+func isOwnRetryable(err error) bool {
+	outermost, ok := errors.AsType[interface {
+		error
+		ownVerdict() bool
+	}](err)
+	return ok && outermost.ownVerdict() && CodeOf(err) == ErrRetryable
 }
 
 func invalid(message string) error {

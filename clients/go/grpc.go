@@ -131,7 +131,9 @@ func concludeCall(response any, err error) (ending, error) {
 		end.verdict, st = failed, status.New(codes.FailedPrecondition, asPermanent(err).Message)
 		err = st.Err()
 	case ErrRetryable:
-		end.verdict = released
+		if end.verdict = unclassified; isOwnRetryable(err) {
+			end.verdict = released
+		}
 		if e, ok := errors.AsType[*Error](err); ok && isStatus && e.cause != nil {
 			st = status.Convert(e.cause)
 		} else {

@@ -113,6 +113,12 @@ func TestInterceptorJudgesErrors(t *testing.T) {
 	once := connect(t, onceward.Config{})
 	detailed := must(status.New(codes.NotFound, "no such car").WithDetails(&errdetails.ErrorInfo{Reason: "CAR"})).Err()
 	_, rejected := onceward.Run(t.Context(), once, returning("", 0))
+	_, inner := onceward.Run(t.Context(), once, onceward.Job[int]{
+		Operation: "inner", Key: "k",
+		Work: func(context.Context, *onceward.Attempt) (int, error) {
+			return 0, onceward.Retryable(errors.New("refused"))
+		},
+	})
 	for i, c := range []struct {
 		err           error
 		state         pb.KeyState
@@ -125,6 +131,8 @@ func TestInterceptorJudgesErrors(t *testing.T) {
 		{onceward.Retryable(detailed), stateReleased, "NotFound CAR", "NotFound CAR", 2},
 		{onceward.Retryable(errors.New("refused")), stateReleased, "Unavailable", "Unavailable", 2},
 		{status.Error(codes.Unavailable, ""), stateInDoubt, "Unavailable", "Internal OUTCOME_UNKNOWN", 1},
+		{inner, stateInDoubt, "Unavailable", "Internal OUTCOME_UNKNOWN", 1},
+		{onceward.Retryable(inner), stateReleased, "Unavailable", "Unavailable", 2},
 		{errors.New("timed out"), stateInDoubt, "Unknown", "Internal OUTCOME_UNKNOWN", 1},
 		{rejected, stateInDoubt, "Unknown", "Internal OUTCOME_UNKNOWN", 1},
 	} {

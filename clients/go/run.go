@@ -53,7 +53,7 @@ type Result[T any] struct {
 	// Replayed says that an earlier call stored the value.
 	Replayed bool
 	// Recorded is false if the work is done but the service doesn't know yet.
-	// The client goes on telling it in the background.
+	// A write that failed in transit is resent in the background.
 	Recorded bool
 }
 
@@ -105,6 +105,9 @@ func Run[T any](ctx context.Context, client *Client, job Job[T]) (Result[T], err
 		return Result[T]{}, err
 	case replay == nil:
 		result.Recorded = recorded
+		if CodeOf(workErr) == ErrRetryable {
+			workErr = passedOn{workErr}
+		}
 		return result, workErr
 	case replay.State == pb.KeyState_KEY_STATE_COMPLETED:
 		result.Value, err = decodeResult[T](job.Codec, replay.Response)
@@ -116,13 +119,12 @@ func Run[T any](ctx context.Context, client *Client, job Job[T]) (Result[T], err
 }
 
 func (job *Job[T]) classify(err error) ending {
-	code := CodeOf(err)
-	if code == ErrPermanent {
+	if CodeOf(err) == ErrPermanent {
 		return encodePermanent(err)
 	}
 	// Only the type: the message may hold personal data.
 	end := ending{reason: fmt.Sprintf("%T", err)}
-	if code == ErrRetryable || (job.IsRetryable != nil && job.IsRetryable(err)) {
+	if isOwnRetryable(err) || (job.IsRetryable != nil && job.IsRetryable(err)) {
 		end.verdict = released
 	}
 	return end

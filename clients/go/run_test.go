@@ -71,7 +71,8 @@ func TestWrappedErrorsKeepTheirVerdict(t *testing.T) {
 		_, err := onceward.Run(t.Context(), client, onceward.Job[int]{
 			Operation: "o", Key: key, Work: func(context.Context, *onceward.Attempt) (int, error) { return 0, c.err },
 		})
-		equal(t, err, c.err)
+		equal(t, errors.Is(err, c.err), true)
+		equal(t, err.Error(), c.err.Error())
 		equal(t, key+" "+lookUp(t, client, "", "o", key).GetState().String(), key+" KEY_STATE_"+c.want)
 	}
 }

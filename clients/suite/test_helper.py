@@ -70,6 +70,15 @@ async def test_a_retryable_error_releases_the_key(case, action, code):
     assert case.steps[1]["fencing_token"] == int((await case.record())["fencingToken"])
 
 
+@pytest.mark.part("nested")
+@pytest.mark.parametrize(("rerun", "state"), [(False, "in_doubt"), (True, "released")])
+async def test_an_inner_calls_retryable_says_nothing_of_the_outer_key(case, rerun, state):
+    case.script(do("nested"))
+    assert "error" in await case.run(rerun=rerun)
+    assert await case.state(operation="nested", tenant="") == "released"
+    assert await case.state() == state
+
+
 @pytest.mark.parametrize("action", ["throw", "cancel"])
 async def test_any_other_ending_leaves_doubt(case, action):
     case.script(do(action))

@@ -1,3 +1,4 @@
+using System.Diagnostics;
 using System.Text.Json;
 
 namespace Onceward;
@@ -37,7 +38,13 @@ public class PermanentException : OncewardException
 
 /// <summary>Thrown by work that left nothing half done. The next call with the key runs it again.</summary>
 public class RetryableException(string message, Exception? inner = null)
-    : OncewardException("retryable", message, inner);
+    : OncewardException("retryable", message, inner)
+{
+    private long _passedAt = long.MinValue;
+
+    /// <summary>Notes that it leaves a call, and tells whether it has left another since that one started.</summary>
+    internal bool PassOut(long startedAt) => Interlocked.Exchange(ref _passedAt, Stopwatch.GetTimestamp()) >= startedAt;
+}
 
 /// <summary>The key belongs to a different request.</summary>
 public sealed class ConflictException()

@@ -1,3 +1,4 @@
+using System.Diagnostics;
 using System.Text.Json;
 using Microsoft.Extensions.Logging;
 using Microsoft.Extensions.Logging.Abstractions;
@@ -53,6 +54,7 @@ public sealed class OncewardClient : IIdempotencyService, IAsyncDisposable, IDis
         using var signalling = attempt.SignalOn(cancellationToken);
         Recovery<T> recovery = default;
         T value;
+        var startedAt = Stopwatch.GetTimestamp();
         try
         {
             if (attempt.MustRecover)
@@ -74,7 +76,8 @@ public sealed class OncewardClient : IIdempotencyService, IAsyncDisposable, IDis
         }
         catch (Exception error)
         {
-            var retryable = error is RetryableException || request.IsRetryable?.Invoke(error) == true;
+            // One from a call inside the work speaks for that call's key alone.
+            var retryable = (error is RetryableException raised && !raised.PassOut(startedAt)) || request.IsRetryable?.Invoke(error) == true;
             await attempt.AbandonAsync(error, retryable).ConfigureAwait(false);
             throw;
         }

@@ -72,7 +72,7 @@ internal sealed class HelperPart(IIdempotencyService once)
         return new { cycles = all.Length, seconds, p50_ms = all[all.Length / 2], p99_ms = all[(int)(all.Length * 0.99)] };
     }
 
-    private static async Task<Recovery<JsonNode?>> StepAsync(string key, string phase, IAttempt attempt, CancellationTokenSource caller)
+    private async Task<Recovery<JsonNode?>> StepAsync(string key, string phase, IAttempt attempt, CancellationTokenSource caller)
     {
         while (true)
         {
@@ -98,6 +98,9 @@ internal sealed class HelperPart(IIdempotencyService once)
                     throw new PermanentException((string)answer["message"]!, answer["details"]);
                 case "retryable":
                     throw new RetryableException("The suite asked for this.");
+                case "nested":
+                    await once.RunAsync<int>(new("nested", key), _ => throw new RetryableException("The suite asked for this."));
+                    break;
                 case "listed":
                     throw new TimeoutException("The suite asked for this.");
                 case "checkpoint":

@@ -31,7 +31,7 @@ type step struct {
 func (a app) run(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	reply(w, describe(onceward.Run(ctx, a.once, decode[runRequest](r.Body).job(cancel))))
+	reply(w, describe(onceward.Run(ctx, a.once, decode[runRequest](r.Body).job(a.once, cancel))))
 }
 
 func (a app) runMany(w http.ResponseWriter, r *http.Request) {
@@ -44,7 +44,7 @@ func (a app) runMany(w http.ResponseWriter, r *http.Request) {
 	defer cancel()
 	var jobs []onceward.Job[any]
 	for _, key := range request.Keys {
-		jobs = append(jobs, runRequest{Operation: request.Operation, Key: key}.job(cancel))
+		jobs = append(jobs, runRequest{Operation: request.Operation, Key: key}.job(a.once, cancel))
 	}
 	results := []any{}
 	for _, outcome := range onceward.RunMany(ctx, a.once, request.Concurrency, jobs) {
@@ -53,7 +53,7 @@ func (a app) runMany(w http.ResponseWriter, r *http.Request) {
 	reply(w, map[string]any{"results": results})
 }
 
-func (request runRequest) job(cancel context.CancelFunc) onceward.Job[any] {
+func (request runRequest) job(once *onceward.Client, cancel context.CancelFunc) onceward.Job[any] {
 	job := onceward.Job[any]{
 		Operation: request.Operation, Key: request.Key, Tenant: request.Tenant,
 		IsRetryable: func(err error) bool { return errors.Is(err, errListed) },
@@ -62,7 +62,7 @@ func (request runRequest) job(cancel context.CancelFunc) onceward.Job[any] {
 			Wait: duration(request.WaitMS), Rerun: request.Rerun,
 		},
 		Work: func(ctx context.Context, attempt *onceward.Attempt) (any, error) {
-			value, _, err := request.follow(ctx, cancel, attempt, "work")
+			value, _, err := request.follow(ctx, once, cancel, attempt, "work")
 			return value, err
 		},
 	}
@@ -71,7 +71,7 @@ func (request runRequest) job(cancel context.CancelFunc) onceward.Job[any] {
 	}
 	if request.Recover {
 		job.Recover = func(ctx context.Context, attempt *onceward.Attempt) (any, bool, error) {
-			return request.follow(ctx, cancel, attempt, "recover")
+			return request.follow(ctx, once, cancel, attempt, "recover")
 		}
 	}
 	return job
@@ -85,7 +85,7 @@ func duration(ms *int64) time.Duration {
 	return cmp.Or(time.Duration(*ms)*time.Millisecond, onceward.NoWait)
 }
 
-func (request runRequest) follow(ctx context.Context, cancel context.CancelFunc, attempt *onceward.Attempt, phase string) (value any, found bool, err error) {
+func (request runRequest) follow(ctx context.Context, once *onceward.Client, cancel context.CancelFunc, attempt *onceward.Attempt, phase string) (value any, found bool, err error) {
 	clear(request.Payload)
 	for {
 		next := ask[step]("/step", http.Header{"Content-Type": {"application/json"}}, bytes.NewReader(must(json.Marshal(map[string]any{
@@ -103,6 +103,13 @@ func (request runRequest) follow(ctx context.Context, cancel context.CancelFunc,
 			err = onceward.Permanent(next.Message, next.Details)
 		case "retryable":
 			err = onceward.Retryable(errors.New("try again"))
+		case "nested":
+			_, err = onceward.Run(ctx, once, onceward.Job[any]{
+				Operation: "nested", Key: request.Key,
+				Work: func(context.Context, *onceward.Attempt) (any, error) {
+					return nil, onceward.Retryable(errors.New("try again"))
+				},
+			})
 		case "listed":
 			err = errListed
 		case "checkpoint":

@@ -35,6 +35,8 @@ async def ask(path, **options):
 async def perform(attempt, phase):
     while (step := await ask("/step", json=common.question(attempt, phase)))["do"] == "checkpoint":
         await attempt.acheckpoint(step["data"].encode())
+    if step["do"] == "nested":
+        await once.run("nested", attempt.key, work=common.ask_for_retry)
     if step["do"] == "cancel":
         asyncio.current_task().cancel()
     if step["do"] in ("cancel", "await_lost"):

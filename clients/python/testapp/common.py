@@ -89,6 +89,10 @@ def conclude(step):
     raise RuntimeError("told to throw")
 
 
+def ask_for_retry(_attempt):
+    raise onceward.Retryable("try again")
+
+
 def report(result):
     if isinstance(result, onceward.Outcome):
         value = None if result.value is Listed else result.value

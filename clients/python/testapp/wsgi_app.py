@@ -30,6 +30,8 @@ def perform(attempt, phase):
         if step["do"] != "checkpoint":
             break
         attempt.checkpoint(step["data"].encode())
+    if step["do"] == "nested":
+        once.run("nested", attempt.key, work=common.ask_for_retry)
     if step["do"] == "cancel":
         raise KeyboardInterrupt
     if step["do"] == "await_lost":

@@ -151,3 +151,15 @@ def test_errors_survive_pickling_as_task_queues_need():
     for error in onceward.Permanent("no", {"code": 51}), onceward.InDoubt("maybe", 2, b"half"):
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+
+
+def test_one_retryable_can_be_raised_by_one_call_after_another(once):
+    busy = onceward.Retryable("busy")
+
+    def work(_attempt):
+        raise busy
+
+    for _ in range(2):
+        with pytest.raises(onceward.Retryable):
+            once.run("o", "k", work=work)
+    assert once.run("o", "k", work=lambda attempt: attempt.number) == 3

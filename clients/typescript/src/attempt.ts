@@ -1,7 +1,7 @@
 import { checkText, toMs } from "./checks.js";
 import type { Delivery } from "./delivery.js";
 import { digest } from "./digest.js";
-import { LeaseLost, Rejected, Unavailable } from "./errors.js";
+import { LeaseLost, Rejected, Retryable, Unavailable } from "./errors.js";
 import { type Acquired, FailureKind } from "./generated/onceward/v1/idempotency.js";
 import type { KeyId, StoredResponse } from "./generated/onceward/v1/types.js";
 import type { TraceContext } from "./trace.js";
@@ -41,6 +41,13 @@ const FAILURE_KINDS = {
   "in-doubt": FailureKind.IN_DOUBT,
 };
 
+/** When each `Retryable` last passed out of a guarded call. */
+const passedAt = new WeakMap<Retryable, number>();
+
+export function notePassing(error: unknown): void {
+  if (error instanceof Retryable) passedAt.set(error, performance.now());
+}
+
 export function meansLeaseLost(error: unknown): boolean {
   return (
     error instanceof Rejected &&
@@ -62,6 +69,7 @@ export class HeldAttempt implements Attempt {
   readonly #delivery: Delivery;
   readonly #holder: Holder;
   readonly #renewalMs: number;
+  readonly #startedAt = performance.now();
   readonly #abort = new AbortController();
   #timer: NodeJS.Timeout | undefined;
   #state: "working" | "finishing" | "finished" = "working";
@@ -82,6 +90,11 @@ export class HeldAttempt implements Attempt {
 
   get signal(): AbortSignal {
     return this.#abort.signal;
+  }
+
+  /** A `Retryable` from a guarded call inside the work speaks for that call's key alone. */
+  isOwnRetryable(error: unknown): boolean {
+    return error instanceof Retryable && (passedAt.get(error) ?? 0) < this.#startedAt;
   }
 
   cancel(reason: unknown): void {

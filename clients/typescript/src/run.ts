@@ -1,16 +1,9 @@
-import { type Attempt, HeldAttempt, MAX_RESPONSE_BYTES } from "./attempt.js";
+import { type Attempt, HeldAttempt, MAX_RESPONSE_BYTES, notePassing } from "./attempt.js";
 import { begin, KEY_OPTIONS, type KeyOptions, termsOf } from "./begin.js";
 import { checkOptions } from "./checks.js";
 import { type Codec, jsonCodec, toJson } from "./codec.js";
 import type { Delivery } from "./delivery.js";
-import {
-  LeaseLost,
-  Permanent,
-  ResultOmitted,
-  ResultUnreadable,
-  Retryable,
-  typeOf,
-} from "./errors.js";
+import { LeaseLost, Permanent, ResultOmitted, ResultUnreadable, typeOf } from "./errors.js";
 import type { Replay } from "./generated/onceward/v1/idempotency.js";
 import { KeyState, type StoredResponse } from "./generated/onceward/v1/types.js";
 import { activeTrace } from "./trace.js";
@@ -129,7 +122,10 @@ async function perform<T>(attempt: HeldAttempt, options: RunOptions<T>, work: Wo
       await attempt.finish("failed", error.message, storedRefusal(error));
       throw error;
     }
-    const harmless = phase === "between" || (phase === "work" && isRetryable(error, options));
+    const harmless =
+      phase === "between" ||
+      (phase === "work" && (attempt.isOwnRetryable(error) || isRetryable(error, options)));
+    notePassing(error);
     await attempt.finish(harmless ? "released" : "in-doubt", typeOf(error)).catch(() => {
       attempt.lost = true;
     });
@@ -145,7 +141,7 @@ function isRetryable(
 ): boolean {
   try {
     // Exactly true: a promise, or an error class called by mistake, is truthy too.
-    return rerun || error instanceof Retryable || retryable?.(error) === true;
+    return rerun || retryable?.(error) === true;
   } catch {
     return false;
   }

@@ -65,6 +65,30 @@ for (const [version, express] of [
       });
     }
 
+    test("two integers that a parser rounds to one don't pass for one request", async (t) => {
+      const verify = (request, _response, bytes) => Object.assign(request, { rawBody: bytes });
+      for (const [layers, statuses] of [
+        [(guard) => [guard, express.json()], [201, 422]],
+        [(guard) => [express.json({ verify }), guard], [201, 422]],
+        [(guard) => [express.json(), guard], [500, 500]],
+      ]) {
+        const { url, key } = await serve(t, (app, guard) => app.post("/", layers(guard), echo));
+        const send = async (id) => (await post(url, key, { body: `{"to":[${id}]}` })).status;
+        assert.deepEqual([await send(2n ** 53n), await send(2n ** 53n + 1n)], statuses);
+      }
+    });
+
+    test("an inner call's Retryable doesn't free the request's key", async (t) => {
+      const { client, url, key } = await serve(t, (app, guard, client) =>
+        app.post("/", guard, (_request, _response, next) => {
+          const work = () => Promise.reject(new Retryable("later"));
+          client.run({ operation: "inner", key: newKey() }, work).catch(next);
+        }),
+      );
+      assert.match((await post(url, key)).text, /later/);
+      assert.equal(await stateOf(client, key), "IN_DOUBT");
+    });
+
     test("a body that was read into somewhere else is refused, not taken for an empty one", async (t) => {
       const { client, url, key } = await serve(t, (app, guard) => {
         const upload = (request, _response, next) => {

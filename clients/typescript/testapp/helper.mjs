@@ -7,7 +7,7 @@ class Listed extends Error {}
 
 const UNSERIALISABLE = 1n;
 
-async function obey(phase, { key, payload = {} }, attempt, caller) {
+async function obey(client, phase, { key, payload = {} }, attempt, caller) {
   for (const name of Object.keys(payload)) delete payload[name];
   for (;;) {
     const step = {
@@ -30,6 +30,10 @@ async function obey(phase, { key, payload = {} }, attempt, caller) {
         throw new Permanent(order.message, { details: order.details });
       case "retryable":
         throw new Retryable("try again");
+      case "nested":
+        return client.run({ operation: "nested", key }, () => {
+          throw new Retryable("try again");
+        });
       case "listed":
         throw new Listed("listed");
       case "checkpoint":
@@ -92,17 +96,19 @@ export function helperRoutes(client) {
         waitMs: body.wait_ms,
         retentionMs: body.retention_ms,
         rerun: body.rerun,
-        recover: body.recover ? (attempt) => obey("recover", body, attempt, caller) : undefined,
+        recover: body.recover
+          ? (attempt) => obey(client, "recover", body, attempt, caller)
+          : undefined,
         retryable,
         signal: caller.signal,
       };
-      const running = client.run(options, (attempt) => obey("work", body, attempt, caller));
+      const running = client.run(options, (attempt) => obey(client, "work", body, attempt, caller));
       response.json(describe((await Promise.allSettled([running]))[0]));
     })
     .post("/run-many", json, async ({ body: { operation, keys, concurrency } }, response) => {
       const results = await client.runMany(
         keys.map((key) => ({ operation, key, retryable })),
-        (attempt, request) => obey("work", request, attempt),
+        (attempt, request) => obey(client, "work", request, attempt),
         { concurrency },
       );
       response.json({ results: results.map(describe) });

@@ -1,5 +1,6 @@
 """The client's errors. Their codes are the same in every language."""
 
+import math
 from typing import Any, ClassVar
 
 
@@ -21,6 +22,8 @@ class Retryable(OncewardError):
     """Raise this from the work when it left nothing half done. The next call runs it again."""
 
     code = "retryable"
+    # When it last passed out of a guarded call, by `time.perf_counter`.
+    _passed_at = -math.inf
 
 
 class Conflict(OncewardError):

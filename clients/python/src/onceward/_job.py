@@ -1,6 +1,7 @@
 """The helper: one piece of work under one key."""
 
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -44,7 +45,7 @@ class Outcome(Generic[T]):
     replayed: bool
     """An earlier call stored the value."""
     recorded: bool
-    """False while the service hasn't confirmed the value. The client goes on trying."""
+    """False while the service hasn't confirmed the value. A lost write is resent."""
 
 
 def seconds(duration: Seconds) -> float:
@@ -116,7 +117,7 @@ class Job(Generic[T]):
         self._work = work
         self._recover = recover
         self._rerun = rerun
-        self._retryable: tuple[type[Exception], ...] = (Retryable, *retryable)
+        self._retryable = tuple(retryable)
         self._codec = codec
 
 
@@ -129,6 +130,7 @@ async def execute(job: Job[T], runtime: Runtime, io: Io, namespace: str) -> Outc
     if replay is not None:
         return Outcome(read_replay(job._codec, replay), True, True)
 
+    started = time.perf_counter()
     try:
         with Working(lease) as attempt:
             value: Any = None
@@ -143,6 +145,10 @@ async def execute(job: Job[T], runtime: Runtime, io: Io, namespace: str) -> Outc
         raise
     except BaseException as error:
         nothing_done = isinstance(error, job._retryable)
+        if isinstance(error, Retryable):
+            # One from a call inside the work speaks for that call's key alone.
+            nothing_done |= error._passed_at < started
+            error._passed_at = time.perf_counter()
         await lease.abort(error, pb.FAILURE_KIND_RETRYABLE if nothing_done else None)
         raise
 

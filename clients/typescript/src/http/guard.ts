@@ -232,7 +232,7 @@ export class Guard<Request> {
     recovering: boolean,
   ): Promise<Answer | undefined> {
     const { status = 0, headers, body, thrown } = handled;
-    let ending = endingOf(handled, this.#options.rerun ?? false);
+    let ending = endingOf(handled, attempt, this.#options.rerun ?? false);
     if (recovering && (thrown || ending === "released")) ending = "in-doubt";
     // The refusal may be for want of the body, which the client's repeat will bring.
     if (ending === "failed" && !recovering && isBodyLost(incoming)) ending = "in-doubt";

@@ -1,11 +1,14 @@
-import type { Ending } from "../attempt.js";
-import { Retryable } from "../errors.js";
+import type { Ending, HeldAttempt } from "../attempt.js";
 import type { Handled } from "./hold.js";
 
 const RELEASING_STATUSES = new Set([401, 403, 408, 409, 423, 425, 429]);
 
 /** What a handler's response makes of its key. */
-export function endingOf({ status, override, thrown }: Handled, rerun: boolean): Ending {
+export function endingOf(
+  { status, override, thrown }: Handled,
+  attempt: HeldAttempt,
+  rerun: boolean,
+): Ending {
   const unknown = rerun ? "released" : "in-doubt";
   if (status === undefined) return unknown;
   const final = status < 400 ? "completed" : "failed";
@@ -14,7 +17,7 @@ export function endingOf({ status, override, thrown }: Handled, rerun: boolean):
     if (said === "final") return final;
     return said === "retryable" ? "released" : "in-doubt";
   }
-  if (thrown?.error instanceof Retryable) return "released";
+  if (attempt.isOwnRetryable(thrown?.error)) return "released";
   if (status < 200 || status >= 500) return unknown;
   const ending = RELEASING_STATUSES.has(status) ? "released" : final;
   // Both frameworks answer with the status of whatever is thrown. A payment provider's 429, thrown

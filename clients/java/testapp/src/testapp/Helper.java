@@ -124,7 +124,7 @@ class Helper {
     return options.optional(name).map(value -> Duration.ofMillis(value.asLong()));
   }
 
-  private static Object step(String key, String phase, Attempt attempt, JsonNode options)
+  private Object step(String key, String phase, Attempt attempt, JsonNode options)
       throws Exception {
     if (options.get("payload") instanceof ObjectNode payload) {
       payload.removeAll();
@@ -152,6 +152,7 @@ class Helper {
       case "permanent" ->
           throw new PermanentException(answer.get("message").asString(), answer.get("details"));
       case "retryable" -> throw new RetryableException("told to");
+      case "nested" -> once.call("nested", key, Object.class).run(Helper::askForRetry);
       case "listed" -> throw new TimeoutException("told to");
       case "checkpoint" -> {
         attempt.checkpoint(answer.get("data").asString().getBytes(UTF_8));
@@ -164,6 +165,10 @@ class Helper {
       case "await_lost" -> awaitInterrupt();
       default -> throw new IllegalStateException("told to throw");
     };
+  }
+
+  private static Object askForRetry(Attempt attempt) {
+    throw new RetryableException("told to");
   }
 
   private static Object awaitInterrupt() throws InterruptedException {

@@ -138,6 +138,7 @@ public final class Call<T> {
     }
     T value;
     boolean working = false;
+    long startedNanos = System.nanoTime();
     try {
       Optional<T> found = Optional.empty();
       if (attempt.recovering() && recover != null) {
@@ -146,7 +147,9 @@ public final class Call<T> {
       working = found.isEmpty();
       value = working ? perform(attempt, work) : found.get();
     } catch (Throwable error) {
-      fail(attempt, error, working);
+      // One from a call inside the work speaks for that call's key alone.
+      boolean ownRetryable = error instanceof RetryableException e && !e.passOut(startedNanos);
+      fail(attempt, error, working && (rerun || ownRetryable || isListed(error)));
       throw error;
     }
     StoredResponse response = Stored.encode(client.codec, value, resultType);
@@ -163,13 +166,13 @@ public final class Call<T> {
     }
   }
 
-  private void fail(Attempt attempt, Throwable error, boolean working) {
+  private void fail(Attempt attempt, Throwable error, boolean harmless) {
     // The message may hold personal data.
     String reason = error.getClass().getName();
     try {
       if (error instanceof PermanentException permanent) {
         attempt.failForGood(String.valueOf(error.getMessage()), client.json.store(permanent));
-      } else if (working && (rerun || isRetryable(error))) {
+      } else if (harmless) {
         attempt.release(reason, rerun || attempt.recovering());
       } else {
         attempt.leaveInDoubt(reason);
@@ -179,9 +182,8 @@ public final class Call<T> {
     }
   }
 
-  private boolean isRetryable(Throwable error) {
-    return error instanceof RetryableException
-        || retryable.stream().anyMatch(type -> type.isInstance(error));
+  private boolean isListed(Throwable error) {
+    return retryable.stream().anyMatch(type -> type.isInstance(error));
   }
 
   /** Reads the value back, so that the first caller sees what every later one will. */
