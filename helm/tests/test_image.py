@@ -14,7 +14,9 @@ KEY = {"id": {"operation": "charge", "key": "1"}}
 def test_the_compile_stage_gets_what_cargo_reads_and_no_more(image):
     context = image.context()
     manifest = tomllib.loads((context / "Cargo.toml").read_text())
-    needed = [context / path.lstrip("/") for path in manifest["package"]["include"]]
+    # Only `cargo package` reads the README.
+    packaged = set(manifest["package"]["include"]) - {"/README.md"}
+    needed = [context / path.lstrip("/") for path in packaged]
     for kind in ("bin", "test", "example", "bench"):
         needed += [
             context / target["path"] for target in manifest.get(kind, []) if "path" in target
