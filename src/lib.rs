@@ -18,6 +18,7 @@
 //! | `server` | Configuration, listeners, TLS, start-up and shutdown |
 //! | `telemetry` | Metrics, traces and logs |
 //! | `console` | The operator's page, embedded |
+//! | `proxy` | The sidecar: the client's HTTP layer around a forwarder |
 //! | `cli` | The `onceward` command |
 //!
 //! Only `proto` and `client` are a stable interface. The rest needs the `server` feature.
@@ -38,6 +39,8 @@ mod console;
 pub mod coordinator;
 #[cfg(feature = "server")]
 pub mod domain;
+#[cfg(feature = "server")]
+mod proxy;
 #[cfg(feature = "server")]
 mod reload;
 #[cfg(feature = "server")]

@@ -8,6 +8,7 @@ mod digest;
 mod faults;
 mod history;
 mod process;
+mod proxy;
 mod rpc;
 mod simulation;
 mod support;

@@ -13,9 +13,9 @@
 
 mod balancer;
 mod builder;
-mod digest;
+pub(crate) mod digest;
 mod encoded_batch;
-mod error;
+pub(crate) mod error;
 pub(crate) mod helper;
 pub(crate) mod layer;
 mod sharing;

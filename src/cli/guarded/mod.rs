@@ -1,10 +1,69 @@
 //! The commands that guard other programs.
 
-use std::process::ExitCode;
+mod child;
+mod proxy;
+mod run;
+mod signals;
+mod transcript;
+
+use std::{process::ExitCode, time::Duration};
+
+use crate::{
+    client::helper::Policy,
+    domain::limits::{DurationRange, LEASE, RETENTION},
+    server::config::duration,
+};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Give an HTTP service the Idempotency-Key header, with no change to its code
+    Proxy(Box<proxy::Arguments>),
+    /// Run a command once for a key, and replay its output and exit code afterwards
+    Run(Box<run::Arguments>),
+}
 
 pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Proxy(arguments) => proxy::run(*arguments).await,
+        Command::Run(arguments) => run::run(*arguments).await,
+    }
+}
+
+/// These have no variables, so that a nested command never inherits `--rerun`.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Holding a key")]
+struct Holding {
+    /// How long to wait for a key in progress
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration)]
+    wait: Duration,
+
+    /// How long after a crash the key is in doubt. It is renewed meanwhile [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| within(&LEASE, text))]
+    lease: Option<Duration>,
+
+    /// How long a result is replayed. After that, the key runs again [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| within(&RETENTION, text))]
+    retention: Option<Duration>,
+
+    /// Repeating is safe: a failure releases the key, and a key in doubt runs again
+    #[arg(long)]
+    rerun: bool,
+}
+
+fn within(range: &DurationRange, text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|duration| (range.min..=range.max).contains(duration))
+        .ok_or_else(|| range.rule.to_owned())
+}
+
+impl Holding {
+    fn policy(&self) -> Policy {
+        Policy {
+            lease: self.lease,
+            retention: self.retention,
+            wait: self.wait,
+            rerun: self.rerun,
+            ..Policy::default()
+        }
+    }
 }

@@ -149,6 +149,11 @@ impl IdempotencyLayer {
         self
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
     fn guards(&self, request: &Parts) -> bool {
         self.methods.contains(&request.method)
             && (request.headers.contains_key(&self.key_header) || (self.is_required)(request))

@@ -1,0 +1,287 @@
+//! `onceward run`.
+
+use std::{
+    ffi::OsString,
+    fmt::Display,
+    io::{self, IsTerminal},
+    process::{ExitCode, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use clap::{builder::NonEmptyStringValueParser, value_parser};
+use tokio::{process::Command, task::spawn_blocking, time::timeout};
+
+use super::{
+    Holding,
+    child::{self, Ended},
+    signals::{self, Signals},
+    transcript::{self, Stream},
+};
+use crate::{
+    cli::connect::Connection,
+    client::{
+        Attempt, Client, Error, TraceContext,
+        digest::digest,
+        helper::{Begun, Claim, Ending, Subject, Verdict},
+    },
+    proto::{KeyState, Replay},
+};
+
+const UNAVAILABLE: u8 = 69;
+const CANNOT_PRINT: u8 = 74;
+const IN_PROGRESS: u8 = 75;
+const CONFLICT: u8 = 76;
+const IN_DOUBT: u8 = 77;
+const OUTPUT_OMITTED: u8 = 78;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// How long to try to release a key that a Begin without a reply may have acquired.
+const TIME_TO_RELEASE: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit codes: the command's own, or 69 service unavailable, 74 cannot print, \
+    75 in progress, 76 conflict, 77 in doubt, 78 done but its output was not stored."
+)]
+pub struct Arguments {
+    /// The kind of job, such as reports.send
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    operation: String,
+
+    /// What must happen only once, such as a date or a release
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    key: String,
+
+    /// The end user or business that the key belongs to
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    tenant: Option<String>,
+
+    /// Replay even if the command or its arguments differ
+    #[arg(long)]
+    key_only: bool,
+
+    /// Store and replay only the exit code. The command then writes straight to the terminal
+    #[arg(long)]
+    no_store_output: bool,
+
+    /// Exit codes that are final answers, to store and replay
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = value_parser!(u8).range(1..))]
+    final_codes: Vec<u8>,
+
+    /// Exit codes that leave nothing half done, and release the key
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = value_parser!(u8).range(1..))]
+    retryable_codes: Vec<u8>,
+
+    /// The program and its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+
+    #[command(flatten)]
+    holding: Holding,
+
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn run(arguments: Arguments) -> Result<ExitCode> {
+    ensure!(
+        !(arguments.final_codes.iter()).any(|code| arguments.retryable_codes.contains(code)),
+        "no exit code may be in both --final-codes and --retryable-codes"
+    );
+    let variable = |name| std::env::var(name).unwrap_or_default();
+    let trace = TraceContext::parse(&variable("TRACEPARENT"), &variable("TRACESTATE"));
+    let client = arguments.connection.builder()?.build()?.traced(trace);
+    let mut signals = Signals::listen()?;
+    let policy = arguments.holding.policy();
+    let begun = tokio::select! {
+        biased;
+        signal = signals.next() => Err(signals::exit_code(signal as i32)),
+        begun = client.claim(arguments.subject(), &policy) => begun.map_err(explain),
+    };
+    let exit_code = match begun {
+        Ok(Begun::Acquired(claim)) => arguments.execute(claim, &client, &mut signals).await?,
+        Ok(Begun::Replay(stored)) => tokio::select! {
+            code = spawn_blocking(move || replay(stored, !arguments.no_store_output)) => code?,
+            signal = signals.next() => signals::exit_code(signal as i32),
+        },
+        Err(exit_code) => {
+            timeout(TIME_TO_RELEASE, client.settled()).await.ok();
+            exit_code
+        }
+    };
+    Ok(exit_code.into())
+}
+
+impl Arguments {
+    fn subject(&self) -> Subject {
+        let words = self.command.iter().map(|word| word.as_encoded_bytes());
+        Subject {
+            tenant: self.tenant.clone().unwrap_or_default(),
+            operation: self.operation.clone(),
+            key: self.key.clone(),
+            fingerprint: if self.key_only {
+                String::new()
+            } else {
+                digest(words)
+            },
+            json_payload: String::new(),
+        }
+    }
+
+    fn process(&self, attempt: &Attempt) -> Command {
+        let mut process = Command::new(&self.command[0]);
+        process.args(&self.command[1..]).envs([
+            ("ONCEWARD_ATTEMPT_NUMBER", attempt.number().to_string()),
+            (
+                "ONCEWARD_FENCING_TOKEN",
+                attempt.fencing_token().to_string(),
+            ),
+            ("ONCEWARD_CHILD_KEY", attempt.child_key("run")),
+        ]);
+        if !self.no_store_output {
+            process.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        process
+    }
+
+    async fn execute(
+        &self,
+        mut claim: Claim,
+        client: &Client,
+        signals: &mut Signals,
+    ) -> Result<u8> {
+        let attempt = claim.start_work()?;
+        let (ending, exit_code) = match self.process(&attempt).spawn() {
+            Ok(child) => self.judge(child::watch(child, &attempt, signals).await?),
+            Err(error) => {
+                say(format!("cannot start {:?}: {error}", self.command[0]));
+                let found = error.kind() != io::ErrorKind::NotFound;
+                let ending = Ending::bare(Verdict::Released, "the command could not be started");
+                (ending, if found { CANNOT_EXECUTE } else { NOT_FOUND })
+            }
+        };
+        let doubt = (ending.verdict == Verdict::Unclassified && !self.holding.rerun)
+            .then(|| ending.reason.clone());
+        match (claim.finish(ending).await, doubt) {
+            (Err(lost), _) => return Ok(explain(lost)),
+            (_, Some(reason)) => say(format!(
+                "the command ended with {reason}, so its key is in doubt"
+            )),
+            (Ok(false), None) => {
+                say("the server has not confirmed the result, so the key may be left in doubt")
+            }
+            (Ok(true), None) => {}
+        }
+        client.close().await;
+        Ok(exit_code)
+    }
+
+    fn judge(&self, ended: Ended) -> (Ending, u8) {
+        let Ended {
+            exit_code,
+            signal,
+            transcript,
+            printed,
+        } = ended;
+        let verdict = match exit_code {
+            _ if signal.is_some() => Verdict::Unclassified,
+            0 => Verdict::Completed,
+            code if self.final_codes.contains(&code) => Verdict::Failed,
+            code if self.retryable_codes.contains(&code) => Verdict::Released,
+            _ => Verdict::Unclassified,
+        };
+        let reason = signal.map_or(format!("exit code {exit_code}"), |signal| {
+            format!("signal {signal}")
+        });
+        let mut response = transcript.stored(exit_code);
+        response.body_omitted |= self.no_store_output;
+        (
+            Ending {
+                verdict,
+                reason,
+                response,
+            },
+            after_printing(printed, exit_code),
+        )
+    }
+}
+
+fn replay(replay: Replay, with_output: bool) -> u8 {
+    let completed = replay.state() == KeyState::Completed;
+    let stored = replay.response.unwrap_or_default();
+    // An operator's verdict may hold any status.
+    let exit_code = if completed {
+        0
+    } else {
+        u8::try_from(stored.status_code).unwrap_or(1).max(1)
+    };
+    if io::stderr().is_terminal() {
+        say("this key has run before; replaying");
+    }
+    if !with_output {
+        exit_code
+    } else if stored.body_omitted {
+        say(
+            "the command has run, but its output was not stored; --no-store-output replays the exit code alone",
+        );
+        if completed { OUTPUT_OMITTED } else { exit_code }
+    } else {
+        after_printing(transcript::replay(&stored), exit_code)
+    }
+}
+
+/// Output that was lost must not pass for success.
+fn after_printing(printed: io::Result<()>, exit_code: u8) -> u8 {
+    let Err(error) = printed else {
+        return exit_code;
+    };
+    say(format!("cannot print the command's output: {error}"));
+    if exit_code == 0 {
+        CANNOT_PRINT
+    } else {
+        exit_code
+    }
+}
+
+fn explain(error: Error) -> u8 {
+    let (exit_code, message) = match error {
+        Error::InProgress { .. } => (
+            IN_PROGRESS,
+            "in progress: another run holds this key; try later, or use --wait".to_owned(),
+        ),
+        Error::LeaseLost => (IN_PROGRESS, error.to_string()),
+        Error::Conflict => (
+            CONFLICT,
+            "conflict: this key belongs to a different command; use a new key, or --key-only"
+                .to_owned(),
+        ),
+        Error::InDoubt {
+            attempt_number,
+            reason,
+            ..
+        } => {
+            let reason = if reason.is_empty() {
+                "it went silent"
+            } else {
+                &reason
+            };
+            let message = format!(
+                "in doubt: attempt {attempt_number} may have had its effect ({}); find out and \
+                 settle the key with `onceward resolve`, or use --rerun if repeating is safe",
+                reason.escape_debug()
+            );
+            (IN_DOUBT, message)
+        }
+        _ => (UNAVAILABLE, format!("the command was not run: {error}")),
+    };
+    say(message);
+    exit_code
+}
+
+fn say(message: impl Display) {
+    Stream::Stderr
+        .print(format!("onceward: {message}\n").as_bytes())
+        .ok();
+}

@@ -1,0 +1,122 @@
+//! `onceward proxy`: the client's layer around a forwarder.
+
+mod accept;
+mod config;
+mod headers;
+mod monitor;
+mod paths;
+mod upstream;
+
+use std::{convert::Infallible, future::ready, net::SocketAddr, sync::Arc};
+
+use anyhow::Result;
+use axum::{body::Body, response::Response};
+use http::Request;
+use hyper::body::Incoming;
+use metrics::Gauge;
+use tokio::{
+    net::TcpListener,
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tower::{Layer, ServiceExt, service_fn};
+
+pub use self::config::Config;
+use self::{accept::Peer, monitor::Monitor, upstream::Upstream};
+use crate::{
+    client::{Client, helper::Policy},
+    server::listener::{Listener, bind, resolve},
+};
+
+const MAX_PROBE_CONNECTIONS: usize = 64;
+
+pub struct Proxy {
+    pub address: SocketAddr,
+    pub metrics_address: SocketAddr,
+    config: Config,
+    socket: TcpListener,
+    metrics_socket: TcpListener,
+}
+
+impl Proxy {
+    pub async fn bind(config: Config) -> Result<Self> {
+        config.check()?;
+        let listen = async |flag, address| bind(flag, resolve(flag, address).await?);
+        let socket = listen("--listen", &config.listen).await?;
+        let metrics_socket = listen("--metrics-listen", &config.metrics_listen).await?;
+        Ok(Self {
+            address: socket.local_addr()?,
+            metrics_address: metrics_socket.local_addr()?,
+            config,
+            socket,
+            metrics_socket,
+        })
+    }
+
+    /// Serves until `shutdown`, and then drains.
+    pub async fn run(self, client: Client, policy: Policy, shutdown: impl Future<Output = ()>) {
+        let config = self.config;
+        let monitor = Arc::new(Monitor::new());
+        let _probes = serve_probes(self.metrics_socket, &monitor);
+
+        let upstream = Arc::new(Upstream::new(&config));
+        let forward = service_fn(move |request| {
+            let upstream = upstream.clone();
+            async move { Ok::<_, Infallible>(upstream.forward(request).await) }
+        });
+        let guarded = config.layer(&client).policy(policy).layer(forward);
+        let observer = monitor.clone();
+        let handle = move |request: Request<Incoming>, peer: &Arc<Peer>| {
+            let (started, monitor) = (Instant::now(), observer.clone());
+            // First, so that the layer judges the very headers that the upstream will get.
+            let request = headers::inbound(request.map(Body::new), peer);
+            let answer = guarded.clone().oneshot(request);
+            async move {
+                let Ok::<Response, _>(response) = answer.await;
+                monitor.record(&response, started.elapsed());
+                Ok(response)
+            }
+        };
+
+        let drain = CancellationToken::new();
+        let limit = config.max_connections as usize;
+        let serving = accept::serve(
+            self.socket,
+            limit,
+            monitor.connections.clone(),
+            handle,
+            drain.clone(),
+        );
+        let serving = tokio::spawn(serving);
+        shutdown.await;
+        tracing::info!("draining");
+        monitor.stopping.cancel();
+        sleep(config.shutdown_delay).await;
+        drain.cancel();
+        let drained = async {
+            serving.await.ok();
+            // Requests whose callers have gone, and responses that are not recorded yet.
+            client.settled().await;
+        };
+        if timeout(config.shutdown_timeout, drained).await.is_err() {
+            tracing::warn!("stopped with requests under way; those with a key may be in doubt");
+        }
+    }
+}
+
+fn serve_probes(socket: TcpListener, monitor: &Arc<Monitor>) -> JoinSet<()> {
+    let listener = Listener {
+        socket,
+        tls: None,
+        max_connections: MAX_PROBE_CONNECTIONS,
+        max_age: std::time::Duration::from_mins(5),
+        connections: Gauge::noop(),
+    };
+    let mut tasks = JoinSet::new();
+    tasks.spawn(monitor.clone().fold_samples());
+    let monitor = monitor.clone();
+    let answer = move |request: Request<_>| ready(monitor.answer(request.uri().path()));
+    tasks.spawn(listener.serve(answer, CancellationToken::new()));
+    tasks
+}

@@ -1,0 +1,85 @@
+//! The proxy's metrics and probes.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use metrics::{
+    Gauge, Histogram, describe_gauge, describe_histogram, gauge, histogram, with_local_recorder,
+};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use tokio_util::sync::CancellationToken;
+
+use super::upstream::Keyed;
+use crate::client::layer::{problem::Problem, response::REPLAYED};
+
+const DURATION: &str = "onceward_proxy_request_duration_seconds";
+const CONNECTIONS: &str = "onceward_proxy_connections";
+const BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
+
+pub struct Monitor {
+    pub connections: Gauge,
+    pub stopping: CancellationToken,
+    recorder: PrometheusRecorder,
+    /// Kept at hand, so that a request without a key pays for no look-up.
+    passed: Histogram,
+}
+
+fn durations(recorder: &PrometheusRecorder, outcome: &'static str) -> Histogram {
+    with_local_recorder(recorder, || histogram!(DURATION, "outcome" => outcome))
+}
+
+impl Monitor {
+    pub fn new() -> Self {
+        let builder = PrometheusBuilder::new().set_buckets(&BUCKETS);
+        let recorder = builder.expect("there are buckets").build_recorder();
+        let connections = with_local_recorder(&recorder, || {
+            describe_histogram!(DURATION, "Time to the head of a response, by outcome");
+            describe_gauge!(CONNECTIONS, "Callers' open connections");
+            gauge!(CONNECTIONS)
+        });
+        Self {
+            connections,
+            stopping: CancellationToken::new(),
+            passed: durations(&recorder, "passed"),
+            recorder,
+        }
+    }
+
+    pub fn record(&self, response: &Response, duration: Duration) {
+        let outcome = match response.extensions().get::<Problem>() {
+            Some(problem) => problem.name,
+            None if response.extensions().get::<Keyed>().is_some() => "forwarded",
+            None if response.headers().contains_key(REPLAYED) => "replayed",
+            None => return self.passed.record(duration),
+        };
+        tracing::debug!(
+            outcome,
+            status = response.status().as_u16(),
+            ?duration,
+            "answered"
+        );
+        durations(&self.recorder, outcome).record(duration);
+    }
+
+    /// Samples would pile up while nobody scrapes.
+    pub async fn fold_samples(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            self.recorder.handle().run_upkeep();
+        }
+    }
+
+    /// Readiness leaves the onceward server out: requests without a key don't need it.
+    pub fn answer(&self, path: &str) -> http::Response<tonic::body::Body> {
+        let response = match path {
+            "/metrics" => self.recorder.handle().render().into_response(),
+            "/readyz" if self.stopping.is_cancelled() => {
+                (StatusCode::SERVICE_UNAVAILABLE, "stopping\n").into_response()
+            }
+            "/livez" | "/readyz" => "ok\n".into_response(),
+            _ => (StatusCode::NOT_FOUND, "try /metrics, /livez or /readyz\n").into_response(),
+        };
+        response.map(tonic::body::Body::new)
+    }
+}
