@@ -6,6 +6,7 @@ mod client;
 mod conformance;
 mod digest;
 mod faults;
+mod format;
 mod history;
 mod process;
 mod proxy;
