@@ -20,6 +20,7 @@
 //! | `console` | The operator's page, embedded |
 //! | `proxy` | The sidecar: the client's HTTP layer around a forwarder |
 //! | `cli` | The `onceward` command |
+//! | `fuzz` | What the fuzzers check about each parser; only in their builds and the tests |
 //!
 //! Only `proto` and `client` are a stable interface. The rest needs the `server` feature.
 
@@ -39,6 +40,8 @@ mod console;
 pub mod coordinator;
 #[cfg(feature = "server")]
 pub mod domain;
+#[cfg(all(feature = "redis", any(test, fuzzing)))]
+pub mod fuzz;
 #[cfg(feature = "server")]
 mod proxy;
 #[cfg(feature = "server")]

@@ -3,7 +3,7 @@
 mod bench;
 mod connect;
 mod guarded;
-mod keys;
+pub(crate) mod keys;
 mod serve;
 mod token;
 

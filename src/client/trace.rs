@@ -57,7 +57,7 @@ impl TraceContext {
         &self.0.trace_id
     }
 
-    pub(super) fn inject(&self, metadata: &mut MetadataMap) {
+    pub(crate) fn inject(&self, metadata: &mut MetadataMap) {
         metadata.insert("traceparent", self.0.parent.clone());
         if let Some(state) = &self.0.state {
             metadata.insert("tracestate", state.clone());

@@ -2,16 +2,16 @@
 
 mod admin;
 mod body;
-mod caller;
+pub(crate) mod caller;
 mod errors;
 mod gateway;
 mod guard;
 mod idempotency;
-mod json;
-mod method;
+pub(crate) mod json;
+pub(crate) mod method;
 mod replies;
-mod requests;
-mod shape;
+pub(crate) mod requests;
+pub(crate) mod shape;
 
 pub use gateway::Gateway;
 pub use guard::Access;

@@ -28,7 +28,7 @@ pub fn check_protobuf(bytes: &[u8], descriptor: &MessageDescriptor) -> Result<()
 }
 
 /// The API has no recursive message, so the depth is that of its descriptors.
-fn count_protobuf(mut bytes: &[u8], descriptor: &MessageDescriptor) -> Option<usize> {
+pub fn count_protobuf(mut bytes: &[u8], descriptor: &MessageDescriptor) -> Option<usize> {
     let mut count = 1;
     while !bytes.is_empty() && count <= MAX_MESSAGES {
         let (number, wire_type) = decode_key(&mut bytes).ok()?;
@@ -47,20 +47,22 @@ fn count_protobuf(mut bytes: &[u8], descriptor: &MessageDescriptor) -> Option<us
     Some(count)
 }
 
-/// Counts the values of objects and arrays, by the commas between them.
 pub fn check_json(bytes: &[u8]) -> Result<(), Refusal> {
-    check(bytes, || {
-        let (mut commas, mut in_string, mut escaped) = (0, false, false);
-        for &byte in bytes {
-            match byte {
-                _ if escaped => escaped = false,
-                b'\\' => escaped = true,
-                b'"' => in_string = !in_string,
-                b',' if !in_string => commas += 1,
-                _ => {}
-            }
+    // A header has two fields.
+    check(bytes, || Some(count_commas(bytes) / 2))
+}
+
+/// Counts the values of objects and arrays, by the commas between them.
+pub fn count_commas(bytes: &[u8]) -> usize {
+    let (mut commas, mut in_string, mut escaped) = (0, false, false);
+    for &byte in bytes {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = true,
+            b'"' => in_string = !in_string,
+            b',' if !in_string => commas += 1,
+            _ => {}
         }
-        // A header has two fields.
-        Some(commas / 2)
-    })
+    }
+    commas
 }

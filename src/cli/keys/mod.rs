@@ -4,7 +4,7 @@ mod attempt;
 mod flags;
 mod forget;
 mod import;
-mod import_line;
+pub(crate) mod import_line;
 mod input;
 mod inspect;
 mod output;

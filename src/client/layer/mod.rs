@@ -3,7 +3,7 @@
 mod exchange;
 mod holding;
 pub(crate) mod problem;
-mod request;
+pub(crate) mod request;
 pub(crate) mod response;
 
 use std::{

@@ -8,7 +8,7 @@
 //! | `PREFIX:expiring` | Runs of ids, scored by when they can leave `all` |
 
 mod session;
-mod value;
+pub(crate) mod value;
 
 use std::{collections::BTreeMap, convert::identity, sync::LazyLock};
 

@@ -1,0 +1,101 @@
+//! What operators and databases give to the server and its commands.
+
+use std::collections::BTreeMap;
+
+use super::{SECRET, leaks};
+use crate::{
+    auth::{self, ANY_NAMESPACE},
+    cli::keys::import_line::{Defaults, ImportLine},
+    domain::{KeyHash, limits::DEFAULT_RETENTION, parse_namespace},
+    proto::batch_call::Call,
+    rpc::requests,
+    store::{self, Loaded, redis::value},
+};
+
+/// Grants are usable and don't depend on line ends. `$` stands for a token pasted into the file.
+pub fn auth_file(data: &[u8]) {
+    let Ok(text) = str::from_utf8(data).map(|text| text.replace('$', SECRET)) else {
+        return assert!(auth::file::parse(data).is_err());
+    };
+    let grants = |text: &str| {
+        let tokens = auth::file::parse(text.as_bytes()).map_err(|error| format!("{error:#}"))?;
+        assert_eq!(tokens.authenticate(b""), None);
+        let mut by_name = BTreeMap::new();
+        for grant in tokens.principals() {
+            assert_eq!(by_name.insert(grant.name.clone(), grant.clone()), None);
+            assert!(!grant.namespaces.is_empty());
+            for name in grant.namespaces.iter().filter(|n| *n != ANY_NAMESPACE) {
+                assert_eq!(parse_namespace("", name.clone()).as_ref(), Ok(name));
+            }
+        }
+        Ok::<_, String>(by_name)
+    };
+    match grants(&text) {
+        Ok(found) if !text.contains('\r') => {
+            assert_eq!(grants(&text.replace('\n', "\r\n")), Ok(found));
+        }
+        Ok(_) => {}
+        // A token's name is no secret.
+        Err(said) if said.starts_with("the name ") || said.ends_with("an earlier token") => {}
+        Err(said) => assert!(!leaks(&said, data), "{said}"),
+    }
+}
+
+/// No error quotes the password, whatever it holds or is followed by. Nothing connects.
+pub fn database_url(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    for scheme in ["postgres", "mysql", "redis"] {
+        for url in [
+            format!("{scheme}://user:{SECRET}{text}{SECRET}@localhost/0"),
+            format!("{scheme}://user:{SECRET}@{text}"),
+        ] {
+            let names_a_file = url::Url::parse(&url).is_ok_and(|url| {
+                (url.query_pairs()).any(|(name, _)| name.ends_with("cert") || name.ends_with("key"))
+            });
+            if !names_a_file && let Err(error) = store::open(&url) {
+                assert!(!leaks(&error.to_string(), data), "{error}");
+            }
+        }
+    }
+}
+
+/// A row that decodes is written back with nothing lost. A Redis value holds every SQL column.
+pub fn stored_row(data: &[u8]) {
+    let hash = KeyHash([0; 16]);
+    let Ok(Loaded::Whole(record)) = value::decode_loaded(hash, data) else {
+        return;
+    };
+    let split = |bytes: &[u8]| {
+        let (front, response) = bytes.split_at(bytes.len() - record.response.len());
+        value::decode(hash, front, response).expect("it decodes as a whole")
+    };
+    let (key, listed) = split(data);
+    assert_eq!(listed, record);
+    let written = value::encode(&key, &record);
+    assert_eq!(split(&written), (key, listed));
+    let loaded = value::decode_loaded(hash, &written);
+    assert!(matches!(loaded, Ok(Loaded::Whole(again)) if again == record));
+}
+
+/// The server accepts both calls of a line that passed, or else a key would be left running.
+pub fn import_line(data: &[u8]) {
+    let defaults = Defaults {
+        namespace: String::new(),
+        operation: Some("import".to_owned()),
+        retention: DEFAULT_RETENTION,
+    };
+    let line = serde_json::from_slice::<ImportLine>(data).ok();
+    let Some(Ok(Some(finished))) = line.map(|line| line.check(&defaults)) else {
+        return;
+    };
+    let [begun, ended] = finished.calls().map(|call| {
+        let accepted = match call {
+            Call::Begin(begin) => requests::begin(begin).map(|(call, _)| call),
+            Call::Complete(complete) => requests::complete(complete),
+            Call::Fail(fail) => requests::fail(fail),
+            other => panic!("an import sent {other:?}"),
+        };
+        accepted.expect("the server accepts it").0
+    });
+    assert_eq!(begun, ended);
+}
