@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use url::Url;
+use url::{Position, Url};
 
 use super::{Result, StoreError};
 
@@ -12,11 +12,11 @@ const ESCAPE: &str = "percent-encode any / ? # or @ in the password";
 pub fn parse(url: &str, parameters: &[&str]) -> Result<Url> {
     let url = Url::parse(url)
         .map_err(|error| invalid(format!("{error}; check the port, and {ESCAPE}")))?;
-    let stray_at = |text: &str| text.contains('@');
-    let mut names = url.query_pairs().map(|(name, _)| name);
-    if url.fragment().is_some() || stray_at(url.path()) || names.clone().any(|n| stray_at(&n)) {
-        return Err(invalid(ESCAPE));
+    // What comes before a later @ may be the rest of the password, and drivers quote parameters.
+    if url.fragment().is_some() || url[Position::BeforePath..].contains('@') {
+        return Err(invalid(format!("{ESCAPE}, and any @ after the host")));
     }
+    let mut names = url.query_pairs().map(|(name, _)| name);
     if names.any(|name| !parameters.contains(&name.as_ref())) {
         let known = parameters.join(", ");
         return Err(invalid(format!("it has a parameter other than {known}")));
