@@ -1,27 +1,129 @@
-//! Memory budgets: a buffer holds its share for exactly as long as it lives.
+//! Budgets of bytes or places. A buffer or a call holds its share for exactly as long as it lives.
 
-use std::sync::Arc;
+use std::{
+    hash::BuildHasher,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+/// How many times the room that stays free one owner may hold. So there is always room for another
+/// owner, and for this one's more urgent needs.
+#[derive(Clone, Copy)]
+pub enum Urgency {
+    Low = 1,
+    High = 3,
+    Highest = 15,
+}
+
+impl Urgency {
+    /// Whether an owner that holds `held` of the `used` may take `amount` more.
+    pub fn admits(self, amount: usize, held: usize, used: usize, capacity: usize) -> bool {
+        held + amount <= capacity.saturating_sub(used + amount) * self as usize
+    }
+}
+
+struct Ledger {
+    capacity: usize,
+    used: usize,
+    by_owner: HashMap<u64, usize>,
+}
+
+impl Ledger {
+    fn change(&mut self, owner: u64, from: usize, to: usize) {
+        self.used = self.used - from + to;
+        let held = self.by_owner.entry(owner).or_default();
+        *held = *held - from + to;
+        if *held == 0 {
+            self.by_owner.remove(&owner);
+        }
+    }
+}
+
+pub struct Budget {
+    ledger: Arc<Mutex<Ledger>>,
+    owners: foldhash::fast::RandomState,
+}
 
 /// A share of a budget, given back when dropped.
-pub type Hold = OwnedSemaphorePermit;
-
-pub struct Budget(Arc<Semaphore>);
+pub struct Hold {
+    ledger: Arc<Mutex<Ledger>>,
+    owner: u64,
+    amount: AtomicUsize,
+}
 
 impl Budget {
     pub fn new(capacity: usize) -> Self {
-        Self(Arc::new(Semaphore::new(capacity)))
+        let ledger = Ledger {
+            capacity,
+            used: 0,
+            by_owner: HashMap::default(),
+        };
+        Self {
+            ledger: Arc::new(Mutex::new(ledger)),
+            owners: foldhash::fast::RandomState::default(),
+        }
     }
 
-    /// Refuses more than half of what is free, so a flood of large buffers leaves room for small ones.
-    pub fn hold(&self, amount: usize) -> Option<Hold> {
-        if amount > self.0.available_permits() / 2 {
-            return None;
+    /// A share of nothing yet.
+    pub fn open(&self, owner: &str) -> Hold {
+        Hold {
+            ledger: self.ledger.clone(),
+            owner: self.owners.hash_one(owner),
+            amount: 0.into(),
         }
-        let amount = u32::try_from(amount).ok()?;
-        self.0.clone().try_acquire_many_owned(amount).ok()
+    }
+
+    pub fn hold(&self, owner: &str, amount: usize, urgency: Urgency) -> Option<Hold> {
+        Some(self.open(owner)).filter(|hold| hold.grow(amount, urgency))
+    }
+}
+
+impl Hold {
+    pub fn amount(&self) -> usize {
+        self.amount.load(Relaxed)
+    }
+
+    #[must_use]
+    pub fn grow(&self, amount: usize, urgency: Urgency) -> bool {
+        let mut ledger = self.ledger.lock();
+        let held = ledger.by_owner.get(&self.owner).copied().unwrap_or(0);
+        let is_admitted = urgency.admits(amount, held, ledger.used, ledger.capacity);
+        if is_admitted {
+            ledger.change(self.owner, 0, amount);
+            self.amount.fetch_add(amount, Relaxed);
+        }
+        is_admitted
+    }
+
+    /// Records what is in fact taken, even past the capacity. Later requests then pay for it.
+    pub fn set(&self, amount: usize) {
+        let before = self.amount.swap(amount, Relaxed);
+        if before != amount {
+            self.ledger.lock().change(self.owner, before, amount);
+        }
+    }
+
+    /// Moves up to `amount` into a share of its own.
+    pub fn split(&mut self, amount: usize) -> Self {
+        let amount = amount.min(self.amount());
+        *self.amount.get_mut() -= amount;
+        Self {
+            ledger: self.ledger.clone(),
+            owner: self.owner,
+            amount: amount.into(),
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.set(0);
     }
 }
 

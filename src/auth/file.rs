@@ -18,8 +18,8 @@ use crate::domain::{check_name, parse_namespace};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct AuthFile {
-    #[serde(default)]
-    token: Vec<Entry>,
+    /// Required, so that a file that is caught empty doesn't lock every caller out.
+    token: Option<Vec<Entry>>,
 }
 
 #[derive(Deserialize)]
@@ -46,9 +46,11 @@ pub fn parse(content: &[u8]) -> Result<Tokens> {
             None => anyhow!("line {line}: {}", error.message()),
         }
     })?;
+    let entries =
+        (file.token).context("it holds no [[token]]; to admit nobody, write `token = []`")?;
     let mut tokens = Tokens::default();
     let mut names = HashSet::new();
-    for (number, entry) in (1..).zip(file.token) {
+    for (number, entry) in (1..).zip(entries) {
         let (hash, principal) = check(entry).with_context(|| format!("token {number}"))?;
         let name = principal.name.clone();
         ensure!(
@@ -146,8 +148,16 @@ fn edit(path: &Path, change: impl FnOnce(&mut ArrayOfTables) -> Result<()>) -> R
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         read => read.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    parse_at(path, &content)?;
-    let mut document: DocumentMut = str::from_utf8(&content)?.parse()?;
+    let document = str::from_utf8(&content)
+        .ok()
+        .and_then(|text| text.parse::<DocumentMut>().ok());
+    if !document
+        .as_ref()
+        .is_some_and(|document| document.is_empty())
+    {
+        parse_at(path, &content)?;
+    }
+    let mut document = document.unwrap_or_default();
     let tokens = document
         .entry("token")
         .or_insert(Item::ArrayOfTables(ArrayOfTables::new()));
@@ -155,7 +165,12 @@ fn edit(path: &Path, change: impl FnOnce(&mut ArrayOfTables) -> Result<()>) -> R
         .into_array_of_tables()
         .unwrap_or_default();
     change(&mut tables)?;
-    *tokens = Item::ArrayOfTables(tables);
+    *tokens = if tables.is_empty() {
+        value(Array::new())
+    } else {
+        Item::ArrayOfTables(tables)
+    };
+    document.fmt();
 
     let replace = || -> std::io::Result<()> {
         let mut fresh = tempfile::NamedTempFile::new_in(folder)?;

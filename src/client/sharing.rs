@@ -3,6 +3,7 @@
 use tokio::{
     sync::{mpsc, oneshot},
     task::{JoinSet, yield_now},
+    time::Instant,
 };
 use tonic::Code;
 
@@ -30,6 +31,7 @@ struct Queued {
     call: Call,
     trace: Option<TraceContext>,
     reply: oneshot::Sender<Answer>,
+    since: Instant,
 }
 
 #[derive(Clone)]
@@ -50,7 +52,12 @@ impl Sharing {
 
     pub fn send(&self, call: Call, trace: Option<TraceContext>) -> impl Future<Output = Answer> {
         let (reply, answer) = oneshot::channel();
-        let queued = Box::new(Queued { call, trace, reply });
+        let queued = Box::new(Queued {
+            call,
+            trace,
+            reply,
+            since: Instant::now(),
+        });
         async {
             let stopped = || CallError::new(Code::Cancelled, "the client's runtime has stopped");
             self.queue.send(queued).await.map_err(|_| stopped())?;
@@ -111,6 +118,15 @@ async fn dispatch(mut queue: mpsc::Receiver<Box<Queued>>, transport: Transport) 
 async fn send(transport: Transport, Batch { mut calls, .. }: Batch) {
     // A key acquired for a caller that has gone would end in doubt.
     calls.retain(|queued| !(matches!(queued.call, Call::Begin(_)) && queued.reply.is_closed()));
+    // Behind a silent server, each batch in turn would take the whole timeout.
+    let now = Instant::now();
+    for late in calls.extract_if(.., |queued| now - queued.since > transport.timeout) {
+        let error = CallError::new(
+            Code::DeadlineExceeded,
+            "the server has not answered earlier calls",
+        );
+        late.reply.send(Err(error)).ok();
+    }
     if calls.len() <= 1 {
         if let Some(lone) = calls.pop() {
             send_alone(transport, lone).await;
@@ -140,6 +156,8 @@ fn is_refused_only_in_a_batch(error: &CallError) -> bool {
 }
 
 async fn send_alone(transport: Transport, queued: Box<Queued>) {
-    let Queued { call, trace, reply } = *queued;
+    let Queued {
+        call, trace, reply, ..
+    } = *queued;
     reply.send(transport.alone(call, trace.as_ref()).await).ok();
 }

@@ -47,6 +47,15 @@ pub struct NamespaceStats {
     pub oldest_in_doubt_age: Option<Duration>,
 }
 
+/// A point a little before `end`, and not before `start`. A store may stop at a row of another
+/// namespace, whose hash must not reach the caller in a page token.
+fn blurred(start: Option<KeyHash>, end: KeyHash) -> KeyHash {
+    let start = start.map_or(0, |start| u128::from_be_bytes(start.0));
+    let end = u128::from_be_bytes(end.0);
+    let grid = 1 << (end.saturating_sub(start) / 4).checked_ilog2().unwrap_or(0);
+    KeyHash((end - end % grid).to_be_bytes())
+}
+
 impl Coordinator {
     fn now(&self) -> Result<Time, Refusal> {
         self.clock.now().ok_or_else(Refusal::store_unavailable)
@@ -54,11 +63,11 @@ impl Coordinator {
 
     async fn scan(&self, scan: &Scan, context: &CallContext) -> Result<Page, Refusal> {
         let page = self.observed(StoreCall::Scan, self.store.scan(scan));
-        let page = timeout_at(context.deadline, page)
-            .await
-            .ok()
-            .and_then(Result::ok);
-        page.ok_or_else(Refusal::store_unavailable)
+        let late = "the deadline passed while walking the table; resend with a longer one, or none";
+        match timeout_at(context.deadline, page).await {
+            Ok(page) => page.map_err(|_| Refusal::store_unavailable()),
+            Err(_) => Err(Reason::StoreUnavailable.because(late)),
+        }
     }
 
     pub async fn list(&self, listing: Listing, context: &CallContext) -> Result<Listed, Refusal> {
@@ -73,6 +82,7 @@ impl Coordinator {
         loop {
             let now = self.now()?;
             let page = self.scan(&scan, context).await?;
+            let last_own = page.rows.last().map(|(key, _)| key.hash).or(scan.after);
             for (key, record) in page.rows {
                 let state = record.state_at(now);
                 if record.is_expired(now)
@@ -87,11 +97,11 @@ impl Coordinator {
                 }
                 listed.records.push((key, record, state));
             }
-            scan.after = page.resume_after;
-            if scan.after.is_none() || Instant::now() >= stop {
-                listed.resume_after = scan.after;
+            if page.resume_after.is_none() || Instant::now() >= stop {
+                listed.resume_after = page.resume_after.map(|end| blurred(last_own, end));
                 return Ok(listed);
             }
+            scan.after = page.resume_after;
         }
     }
 

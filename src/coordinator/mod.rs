@@ -36,7 +36,7 @@ use crate::{
 };
 
 /// Large responses that were loaded and not yet sent, or that are in the replay cache.
-const LOADED_BYTES: usize = 48 << 20;
+const LOADED_BYTES: usize = 40 << 20;
 
 pub type Outcome = Result<Answer, Refusal>;
 

@@ -9,7 +9,10 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
 use super::Outcome;
-use crate::domain::{Command, Key, Refusal};
+use crate::{
+    budget::Urgency,
+    domain::{Command, Key, Refusal},
+};
 
 const CAPACITY_BYTES: usize = 32 << 20;
 
@@ -95,14 +98,17 @@ struct Lines {
 }
 
 impl Lines {
-    /// A namespace may hold as much as stays free, so there is always room for another. Finishing
-    /// work may hold three times that, so it gets in after Begins no longer do.
+    /// Finishing work still gets in when Begins no longer do.
     fn push(&mut self, job: Job) {
         let finishing = job.finishes_work();
         let position = self.by_namespace.get_index_of(&job.key.namespace);
         let held = position.map_or(0, |position| self.by_namespace[position].bytes);
-        let free = CAPACITY_BYTES.saturating_sub(self.bytes + job.bytes);
-        if self.closed || held + job.bytes > free * if finishing { 3 } else { 1 } {
+        let urgency = if finishing {
+            Urgency::High
+        } else {
+            Urgency::Low
+        };
+        if self.closed || !urgency.admits(job.bytes, held, self.bytes, CAPACITY_BYTES) {
             return job.refuse(&Refusal::overloaded("queued calls"));
         }
         let line = match position {

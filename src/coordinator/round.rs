@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{Coordinator, Outcome, queue::Job};
 use crate::{
-    budget,
+    budget::{self, Hold, Urgency},
     domain::{Command, Key, KeyHash, Record, Refusal, Time, decide},
     store::{Loaded, SMALL_RESPONSE_BYTES, StoreError, WRITE_WINDOW, Write},
     telemetry::StoreCall,
@@ -156,8 +156,8 @@ impl Coordinator {
         let keys: Vec<KeyHash> = groups.iter().map(|group| group.key().hash).collect();
         let mut hold = LOAD_BUDGETS
             .into_iter()
-            .find_map(|bytes| self.loaded.hold(bytes));
-        let budget_bytes = hold.as_ref().map_or(0, |hold| hold.num_permits());
+            .find_map(|bytes| self.loaded.hold("", bytes, Urgency::Highest));
+        let budget_bytes = hold.as_ref().map_or(0, Hold::amount);
         let load = self.observed(StoreCall::Load, self.store.load(&keys, budget_bytes));
         let mut rows: HashMap<_, _> = match load.await {
             Ok(rows) => rows.into_iter().collect(),
@@ -175,7 +175,7 @@ impl Coordinator {
                 Some(Loaded::Whole(mut record)) => {
                     let bytes = record.response.len();
                     if bytes > SMALL_RESPONSE_BYTES {
-                        let share = hold.as_mut().and_then(|hold| hold.split(bytes));
+                        let share = hold.as_mut().map(|hold| hold.split(bytes));
                         record.response = budget::tie(record.response, share);
                     }
                     Some(Arc::new(record))

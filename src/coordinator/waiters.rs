@@ -13,27 +13,22 @@ use tokio_util::sync::CancellationToken;
 
 use super::{CallContext, Coordinator, Outcome};
 use crate::{
+    budget::{Budget, Hold, Urgency},
     domain::{Answer, Command, Key, KeyHash, Reason, Refusal},
     store::Loaded,
     telemetry::StoreCall,
 };
 
 /// A namespace may hold as many waiters as there are free places, so one alone gets half.
-const CAPACITY: u32 = 24_000;
+const CAPACITY: usize = 24_000;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 const POLL_KEYS: usize = 1000;
 
-#[derive(Default)]
-struct Registry {
-    /// The latest version seen of each key that somebody waits for.
-    versions: HashMap<KeyHash, watch::Sender<i64>>,
-    by_namespace: HashMap<String, u32>,
-    total: u32,
-}
-
 pub struct Waiters {
-    registry: Mutex<Registry>,
+    /// The latest version seen of each key that somebody waits for.
+    versions: Mutex<HashMap<KeyHash, watch::Sender<i64>>>,
+    places: Budget,
     arrived: Notify,
     dismissed: CancellationToken,
     gauge: Gauge,
@@ -41,14 +36,16 @@ pub struct Waiters {
 
 struct Waiter<'a> {
     waiters: &'a Waiters,
-    key: &'a Key,
+    key: KeyHash,
     version: watch::Receiver<i64>,
+    _place: Hold,
 }
 
 impl Waiters {
     pub fn new(gauge: Gauge) -> Self {
         Self {
-            registry: Mutex::default(),
+            versions: Mutex::default(),
+            places: Budget::new(CAPACITY),
             arrived: Notify::new(),
             dismissed: CancellationToken::new(),
             gauge,
@@ -56,12 +53,12 @@ impl Waiters {
     }
 
     pub fn notify(&self, versions: impl Iterator<Item = (KeyHash, i64)>) {
-        let registry = self.registry.lock();
-        if registry.total == 0 {
+        let awaited = self.versions.lock();
+        if awaited.is_empty() {
             return;
         }
         for (key, version) in versions {
-            if let Some(latest) = registry.versions.get(&key) {
+            if let Some(latest) = awaited.get(&key) {
                 latest.send_if_modified(|latest| {
                     let is_newer = version > *latest;
                     *latest = version.max(*latest);
@@ -71,45 +68,36 @@ impl Waiters {
         }
     }
 
-    fn register<'a>(&'a self, key: &'a Key, seen: i64) -> Result<Waiter<'a>, Refusal> {
-        let registry = &mut *self.registry.lock();
-        let held = registry.by_namespace.get(&key.namespace).copied();
-        if held.unwrap_or(0) >= CAPACITY - registry.total {
-            return Err(Refusal::overloaded("waiting Begins"));
-        }
-        *registry
-            .by_namespace
-            .entry(key.namespace.clone())
-            .or_default() += 1;
-        registry.total += 1;
-        self.gauge.set(registry.total);
+    fn register(&self, key: &Key, seen: i64) -> Result<Waiter<'_>, Refusal> {
+        let place = self.places.hold(&key.namespace, 1, Urgency::Low);
+        let place = place.ok_or_else(|| Refusal::overloaded("waiting Begins"))?;
+        let mut versions = self.versions.lock();
+        let latest = versions
+            .entry(key.hash)
+            .or_insert_with(|| watch::Sender::new(seen));
+        self.gauge.increment(1);
         self.arrived.notify_one();
-        let latest = registry.versions.entry(key.hash);
         Ok(Waiter {
             waiters: self,
-            key,
-            version: latest
-                .or_insert_with(|| watch::Sender::new(seen))
-                .subscribe(),
+            key: key.hash,
+            version: latest.subscribe(),
+            _place: place,
         })
     }
 }
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        let registry = &mut *self.waiters.registry.lock();
+        let mut versions = self.waiters.versions.lock();
         // Under the lock, so that the count of receivers is exact.
         self.version = watch::channel(0).1;
-        let latest = registry.versions.get(&self.key.hash);
-        if latest.is_some_and(|latest| latest.receiver_count() == 0) {
-            registry.versions.remove(&self.key.hash);
+        if versions
+            .get(&self.key)
+            .is_some_and(watch::Sender::is_closed)
+        {
+            versions.remove(&self.key);
         }
-        match registry.by_namespace.get_mut(&self.key.namespace) {
-            Some(held @ 2..) => *held -= 1,
-            _ => drop(registry.by_namespace.remove(&self.key.namespace)),
-        }
-        registry.total -= 1;
-        self.waiters.gauge.set(registry.total);
+        self.waiters.gauge.decrement(1);
     }
 }
 
@@ -168,14 +156,7 @@ impl Coordinator {
         let mut pause = POLL_INTERVAL;
         loop {
             sleep(pause).await;
-            let keys: Vec<KeyHash> = self
-                .waiters
-                .registry
-                .lock()
-                .versions
-                .keys()
-                .copied()
-                .collect();
+            let keys: Vec<KeyHash> = self.waiters.versions.lock().keys().copied().collect();
             if keys.is_empty() {
                 self.waiters.arrived.notified().await;
             }

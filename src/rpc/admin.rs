@@ -182,6 +182,7 @@ impl AdminService for Admin {
                 break;
             }
         }
+        caller.make_room(bytes)?;
         Ok(Response::new(proto::ListKeysResponse {
             records,
             next_page_token: resume_after

@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::method::Method;
 use crate::{
-    budget::{Budget, Hold},
+    budget::{Hold, Urgency},
     domain::{Reason, Refusal},
     proto::MAX_MESSAGE_BYTES,
 };
@@ -20,6 +20,9 @@ pub const GRPC_PREFIX_BYTES: usize = 5;
 
 /// Base64 and escapes make JSON longer than the message that it stands for.
 const MAX_JSON_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
+
+/// Holds a usual batch.
+const SMALL_REQUEST_BYTES: usize = 256 << 10;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -50,7 +53,7 @@ pub async fn read(
     body: &mut Incoming,
     protocol: Protocol,
     method: &Method,
-    budget: &Budget,
+    hold: Hold,
 ) -> Result<Bytes, Status> {
     let limit = match protocol {
         Protocol::Grpc => GRPC_PREFIX_BYTES + MAX_MESSAGE_BYTES,
@@ -58,7 +61,6 @@ pub async fn read(
     };
     let mut announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     let mut buffer = Vec::new();
-    let mut holds: Vec<Hold> = Vec::new();
     let read_all = async {
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|_| Status::cancelled("the request was cut short"))?;
@@ -82,8 +84,14 @@ pub async fn read(
             }
             if needed > buffer.capacity() {
                 let capacity = needed.max(2 * buffer.capacity()).min(limit);
-                let hold = budget.hold(capacity - buffer.capacity());
-                holds.push(hold.ok_or_else(|| Refusal::overloaded("large requests"))?);
+                let urgency = match capacity {
+                    ..=SMALL_REQUEST_BYTES => Urgency::Highest,
+                    _ if method.finishes_work => Urgency::High,
+                    _ => Urgency::Low,
+                };
+                if !hold.grow(capacity - buffer.capacity(), urgency) {
+                    return Err(Refusal::overloaded("large requests").into());
+                }
                 buffer.reserve_exact(capacity - buffer.len());
             }
             buffer.extend_from_slice(&data);

@@ -8,6 +8,7 @@ use tonic::Request;
 
 use crate::{
     auth::Principal,
+    budget::{Hold, Urgency},
     coordinator::CallContext,
     domain::{Reason, Refusal},
     telemetry::Trace,
@@ -16,12 +17,15 @@ use crate::{
 /// How long a call without a deadline waits for the store.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
 
+const SMALL_ANSWER_BYTES: usize = 16 << 10;
+
 #[derive(Clone)]
 pub struct Caller {
     pub principal: Arc<Principal>,
     pub started: Instant,
     pub timeout: Option<Duration>,
     pub trace: Trace,
+    pub reply_room: Arc<Hold>,
 }
 
 impl Caller {
@@ -40,6 +44,19 @@ impl Caller {
         Err(Reason::PermissionDenied.because(format!(
             "this token is not granted the namespace `{namespace}`; name one that it has"
         )))
+    }
+
+    /// Only for answers that wrote nothing, because it may refuse them as overloaded.
+    pub fn make_room(&self, bytes: usize) -> Result<(), Refusal> {
+        let urgency = if bytes > SMALL_ANSWER_BYTES {
+            Urgency::Low
+        } else {
+            Urgency::High
+        };
+        if bytes == 0 || self.reply_room.grow(bytes, urgency) {
+            return Ok(());
+        }
+        Err(Refusal::overloaded("large replies under way"))
     }
 
     /// `extra` is the time that the call is meant to take, beyond the store's.

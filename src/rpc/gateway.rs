@@ -19,11 +19,10 @@ use super::{
     idempotency::Idempotency,
     json,
     method::Method,
-    replies::Holds,
     shape,
 };
 use crate::{
-    budget::{self, Budget},
+    budget::{self, Budget, Hold, Urgency},
     console,
     coordinator::Coordinator,
     domain::{Reason, Refusal},
@@ -41,7 +40,9 @@ const MAX_CALLS: usize = 32_000;
 const MAX_STREAMS: usize = 4096;
 const MAX_STREAM_REQUEST_BYTES: usize = 16 << 10;
 
-const REQUEST_BYTES: usize = 32 << 20;
+/// Requests that are still arriving, and replies that have not all left.
+const REQUEST_BYTES: usize = 24 << 20;
+const REPLY_BYTES: usize = 24 << 20;
 
 pub struct Gateway {
     access: Access,
@@ -53,6 +54,7 @@ pub struct Gateway {
     calls: Budget,
     streams: Budget,
     requests: Budget,
+    replies: Budget,
 }
 
 /// Measures an RPC when dropped, so that a cancelled one counts too.
@@ -108,6 +110,7 @@ impl Gateway {
             calls: Budget::new(MAX_CALLS),
             streams: Budget::new(MAX_STREAMS),
             requests: Budget::new(REQUEST_BYTES),
+            replies: Budget::new(REPLY_BYTES),
         })
     }
 
@@ -148,7 +151,7 @@ impl Gateway {
         }
         let slot = self
             .streams
-            .hold(1)
+            .hold("", 1, Urgency::Highest)
             .ok_or_else(|| Refusal::overloaded("open streams"))?;
         let body = Body::new(Limited::new(body, MAX_STREAM_REQUEST_BYTES));
         let Ok(response) = self
@@ -156,7 +159,7 @@ impl Gateway {
             .clone()
             .oneshot(Request::from_parts(parts, body))
             .await;
-        Ok(holding(response, slot))
+        Ok(holding(response, slot, None))
     }
 
     async fn rpc(
@@ -216,10 +219,21 @@ impl Gateway {
                 .because("this token lacks the admin role")
                 .into());
         }
-        let slot = self
-            .calls
-            .hold(1)
-            .ok_or_else(|| Refusal::overloaded("calls under way"))?;
+        let owner = principal.name.as_str();
+        let urgency = if method.finishes_work {
+            Urgency::Highest
+        } else {
+            Urgency::High
+        };
+        let slot = self.calls.hold(owner, 1, urgency);
+        let slot = slot.ok_or_else(|| Refusal::overloaded("calls under way"))?;
+        let (request_room, reply_room) = (
+            self.requests.open(owner),
+            Arc::new(self.replies.open(owner)),
+        );
+        if !method.finishes_work && !reply_room.grow(0, Urgency::Highest) {
+            return Err(Refusal::overloaded("replies that are not being read").into());
+        }
         measure.trace = self
             .telemetry
             .traces
@@ -229,6 +243,7 @@ impl Gateway {
             started: measure.started,
             timeout: caller::parse_timeout(&parts.headers)?,
             trace: measure.trace.clone(),
+            reply_room: reply_room.clone(),
         };
         // A call may wait for a minute, so it keeps neither its headers nor its body meanwhile.
         let mut request = Request::new(());
@@ -241,7 +256,7 @@ impl Gateway {
         drop((parts.headers, parts.extensions));
 
         let unread = body.as_mut().expect("the body is read once");
-        let content = body::read(unread, protocol, method, &self.requests).await?;
+        let content = body::read(unread, protocol, method, request_room).await?;
         *body = None;
         let frame = to_grpc_frame(content, protocol, method)?;
         let request = request.map(|()| Full::new(frame));
@@ -254,11 +269,10 @@ impl Gateway {
         if let Some(status) = response.extensions_mut().remove::<Status>() {
             return Err(reword_decode_error(status));
         }
-        let holds = response.extensions_mut().remove::<Holds>();
         if protocol == Protocol::Json {
             response = Box::pin(json::reply(response.into_body(), &method.output)).await?;
         }
-        Ok(holding(response, (slot, holds)))
+        Ok(holding(response, slot, Some(reply_room)))
     }
 }
 
@@ -300,10 +314,14 @@ fn reword_decode_error(status: Status) -> Status {
     }
 }
 
-/// Keeps `holds` until the response's last byte has left the connection's buffers.
-fn holding(response: Response<Body>, holds: impl Send + Sync + 'static) -> Response<Body> {
-    let holds = Arc::new(holds);
-    let tie =
-        move |frame: http_body::Frame<Bytes>| frame.map_data(|d| budget::tie(d, holds.clone()));
-    response.map(|body| Body::new(body.map_frame(tie)))
+/// Keeps the call's place, and room for its reply, until the last byte has left the connection's buffers.
+fn holding(response: Response<Body>, slot: Hold, room: Option<Arc<Hold>>) -> Response<Body> {
+    let holds = Arc::new((slot, room));
+    let tie = move |data: Bytes| {
+        if let (_, Some(room)) = &*holds {
+            room.set(data.len());
+        }
+        budget::tie(data, holds.clone())
+    };
+    response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&tie))))
 }

@@ -9,23 +9,18 @@ use tonic::{Request, Response, Status};
 
 use super::{
     caller::Caller,
-    replies::{self, Holds},
+    replies,
     requests::{self, Call},
 };
 use crate::{
-    budget::{Budget, Hold},
     coordinator::{Coordinator, Outcome},
     domain::{Answer, Command, Grant, Key, Reason, Refusal, limits},
     proto::{
         self, MAX_BATCH_CALLS, MAX_MESSAGE_BYTES, batch_call, batch_result,
         idempotency_service_server::IdempotencyService,
     },
-    store::SMALL_RESPONSE_BYTES,
     telemetry::{BeginOutcome, OperationSeries, Telemetry},
 };
-
-/// Stored responses that have been encoded for a caller and not yet sent.
-const REPLY_BYTES: usize = 32 << 20;
 
 /// Room in a batch's reply for any result that can't be swapped for an error.
 const RESULT_BYTES: usize = limits::CHECKPOINT_BYTES + limits::REASON_BYTES + 128;
@@ -33,7 +28,6 @@ const RESULT_BYTES: usize = limits::CHECKPOINT_BYTES + limits::REASON_BYTES + 12
 pub struct Idempotency {
     coordinator: Arc<Coordinator>,
     telemetry: Arc<Telemetry>,
-    replies: Budget,
 }
 
 /// What it takes to turn a batched call's answer into its result.
@@ -111,22 +105,11 @@ fn count(series: &OperationSeries, outcome: &Outcome) -> Option<&'static str> {
     Some(began.name())
 }
 
-fn with_holds<T>(message: T, holds: Vec<Hold>) -> Response<T> {
-    let mut response = Response::new(message);
-    if !holds.is_empty() {
-        response.extensions_mut().insert(Holds {
-            _holds: Arc::new(holds),
-        });
-    }
-    response
-}
-
 impl Idempotency {
     pub fn new(coordinator: Arc<Coordinator>, telemetry: Arc<Telemetry>) -> Self {
         Self {
             coordinator,
             telemetry,
-            replies: Budget::new(REPLY_BYTES),
         }
     }
 
@@ -136,17 +119,6 @@ impl Idempotency {
             .telemetry
             .metrics
             .operation(&key.namespace, &key.operation))
-    }
-
-    /// Only answers that wrote nothing are large, so refusing one loses nothing.
-    fn make_room(&self, answer: Answer, holds: &mut Vec<Hold>) -> Outcome {
-        if let Answer::Replay(record) | Answer::Found { record, .. } = &answer
-            && record.response.len() > SMALL_RESPONSE_BYTES
-        {
-            let hold = self.replies.hold(record.response.len());
-            holds.push(hold.ok_or_else(|| Refusal::overloaded("large replies under way"))?);
-        }
-        Ok(answer)
     }
 
     async fn alone<T>(
@@ -174,8 +146,11 @@ impl Idempotency {
             )
             .await
         };
-        let mut holds = Vec::new();
-        let outcome = outcome.and_then(|answer| self.make_room(answer, &mut holds));
+        let outcome = outcome.and_then(|answer| {
+            caller
+                .make_room(replies::most_bytes(&answer))
+                .map(|()| answer)
+        });
         let name = count(&series, &outcome).or(match &outcome {
             Ok(Answer::Ended { state, .. } | Answer::Found { state, .. }) => Some(state.name()),
             Ok(_) => None,
@@ -186,7 +161,7 @@ impl Idempotency {
                 .trace
                 .annotate(|| [KeyValue::new("onceward.outcome", name)]);
         }
-        Ok(with_holds(reply(outcome?)?, holds))
+        Ok(Response::new(reply(outcome?)?))
     }
 
     fn refused_in_batch(&self, refusal: Refusal) -> proto::BatchResult {
@@ -284,7 +259,10 @@ impl IdempotencyService for Idempotency {
                         "attempt_id is that of an earlier Begin of this key in the batch; make a new one",
                     ));
                 }
-                pending[index] = Some((series, expecting));
+                // An import completes a key in the batch that begins it, before it holds any lease.
+                let is_tentative = matches!(&command, Command::Complete { attempt_id, .. }
+                    if begun.contains(&(key.hash, *attempt_id)));
+                pending[index] = Some((series, expecting, is_tentative));
                 admitted.push((index, key, command));
                 Ok(())
             });
@@ -297,20 +275,22 @@ impl IdempotencyService for Idempotency {
             .coordinator
             .submit(admitted.into_iter(), &caller.context(Duration::ZERO));
         let mut room = MAX_MESSAGE_BYTES - size * RESULT_BYTES;
-        let mut holds = Vec::new();
         while let Some((index, outcome)) = answers.next().await {
-            let Some((series, expecting)) = pending[index].take() else {
+            let Some((series, expecting, is_tentative)) = pending[index].take() else {
                 continue;
             };
             room += RESULT_BYTES;
             let outcome = outcome.and_then(|answer| {
-                if replies::most_bytes(&answer) > room {
+                let bytes = replies::most_bytes(&answer);
+                if bytes > room {
                     let remedy = "the reply would pass 4 MiB; send this call alone";
                     return Err(Reason::ReplyTooLarge.because(remedy));
                 }
-                self.make_room(answer, &mut holds)
+                caller.make_room(bytes).map(|()| answer)
             });
-            count(&series, &outcome);
+            if outcome.is_ok() || !is_tentative {
+                count(&series, &outcome);
+            }
             results[index] = match outcome.and_then(|answer| expecting.result(answer)) {
                 Ok(result) => proto::BatchResult {
                     result: Some(result),
@@ -322,6 +302,6 @@ impl IdempotencyService for Idempotency {
         for unanswered in results.iter_mut().filter(|result| result.result.is_none()) {
             *unanswered = self.refused_in_batch(Refusal::store_unavailable());
         }
-        Ok(with_holds(proto::BatchResponse { results }, holds))
+        Ok(Response::new(proto::BatchResponse { results }))
     }
 }

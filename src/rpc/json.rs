@@ -4,6 +4,7 @@ use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
+use jiter::{Jiter, JiterError, Peek};
 use prost::Message;
 use prost_reflect::{DeserializeOptions, DynamicMessage, FieldDescriptor, Kind, MessageDescriptor};
 use serde_json::json;
@@ -21,9 +22,65 @@ pub fn parse(text: &[u8], descriptor: &MessageDescriptor) -> Result<DynamicMessa
     shape::check_json(text)?;
     let mut json = serde_json::Deserializer::from_slice(text);
     let parsed = DynamicMessage::deserialize(descriptor.clone(), &mut json);
-    parsed
+    let message = parsed
         .and_then(|message| json.end().map(|()| message))
-        .map_err(|error| explain(&error, text, descriptor))
+        .map_err(|error| explain(&error, text, descriptor))?;
+    match repeated_field(&mut Jiter::new(text), descriptor) {
+        Ok(None) => Ok(message),
+        Ok(Some(field)) => Err(Refusal::invalid(format!(
+            "{} is given twice",
+            field.json_name()
+        ))),
+        Err(_) => Err(Refusal::invalid("the body is not valid JSON")),
+    }
+}
+
+fn field_named(message: &MessageDescriptor, name: &str) -> Option<FieldDescriptor> {
+    (message.get_field_by_json_name(name)).or_else(|| message.get_field_by_name(name))
+}
+
+/// The parser keeps the last of a repeated field, under either spelling, and drops the others.
+fn repeated_field(
+    json: &mut Jiter,
+    message: &MessageDescriptor,
+) -> Result<Option<FieldDescriptor>, JiterError> {
+    match json.peek()? {
+        Peek::Array => {
+            let mut next = json.known_array()?;
+            while next.is_some() {
+                if let Some(field) = repeated_field(json, message)? {
+                    return Ok(Some(field));
+                }
+                next = json.array_step()?;
+            }
+        }
+        Peek::Object => {
+            let mut seen = Vec::new();
+            let mut next = json.known_object()?;
+            while let Some(name) = next {
+                let field = field_named(message, name);
+                if field.is_some() && seen.contains(&field) {
+                    return Ok(field);
+                }
+                match field
+                    .as_ref()
+                    .filter(|field| !field.is_map())
+                    .map(FieldDescriptor::kind)
+                {
+                    Some(Kind::Message(inner)) => {
+                        if let Some(field) = repeated_field(json, &inner)? {
+                            return Ok(Some(field));
+                        }
+                    }
+                    _ => json.next_skip()?,
+                }
+                seen.push(field);
+                next = json.next_key()?;
+            }
+        }
+        other => json.known_skip(other)?,
+    }
+    Ok(None)
 }
 
 /// In our own words, because serde's quote the value.
@@ -71,10 +128,9 @@ fn follow(path: &Path, root: &MessageDescriptor) -> (MessageDescriptor, Option<F
         let Segment::Map { key } = segment else {
             continue;
         };
-        let field = message
-            .get_field_by_json_name(key)
-            .or_else(|| message.get_field_by_name(key));
-        let Some(field) = field else { break };
+        let Some(field) = field_named(&message, key) else {
+            break;
+        };
         let inner = field
             .kind()
             .as_message()

@@ -12,6 +12,8 @@ pub struct Method {
     pub full_name: String,
     pub name: String,
     pub is_admin: bool,
+    /// Whether it reports on work that is under way.
+    pub finishes_work: bool,
     pub input: MessageDescriptor,
     pub output: MessageDescriptor,
 }
@@ -25,6 +27,7 @@ static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
                 full_name: format!("{}/{}", service.full_name(), method.name()),
                 name: method.name().to_owned(),
                 is_admin: service.name() == "AdminService",
+                finishes_work: matches!(method.name(), "Complete" | "Fail" | "Extend" | "Resolve"),
                 input: method.input(),
                 output: method.output(),
             };

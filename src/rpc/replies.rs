@@ -1,20 +1,13 @@
 //! Turns answers into the API's messages.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use prost::Message;
 
 use crate::{
-    budget::Hold,
     domain::{Answer, Key, Record, Refusal, State, Time},
     proto::{self, KeyState, begin_response::Outcome},
 };
-
-/// A reply's shares of the memory budget. The gateway keeps them until the reply has been sent.
-#[derive(Clone)]
-pub struct Holds {
-    pub _holds: Arc<Vec<Hold>>,
-}
 
 /// For an answer that `decide` never gives to the command in question.
 pub fn mismatch<T>() -> Result<T, Refusal> {

@@ -15,7 +15,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream, lookup_host},
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -27,6 +27,7 @@ use crate::reload::Reloading;
 const MAX_STREAMS_PER_CONNECTION: u32 = 16_384;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// An old connection has this long to finish its calls, which outlasts the longest wait.
@@ -72,7 +73,7 @@ impl Listener {
         R: Future<Output = Response<Body>> + Send + 'static,
     {
         let http = Arc::new(http_settings());
-        let mut open = JoinSet::new();
+        let (mut open, mut warned) = (JoinSet::new(), None);
         loop {
             self.connections.set(open.len() as f64);
             let accepted = tokio::select! {
@@ -94,7 +95,12 @@ impl Listener {
                         .map(|tls| TlsAcceptor::from(tls.load_full()));
                     open.spawn(connection.open(stream, tls, handler.clone()));
                 }
-                Ok((_, peer)) => tracing::debug!(%peer, "closed a connection past the limit"),
+                Ok(_) => {
+                    if warned.is_none_or(|at: Instant| at.elapsed() > WARNING_INTERVAL) {
+                        warned = Some(Instant::now());
+                        tracing::warn!("closing new connections, because {} are open", open.len());
+                    }
+                }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     sleep(Duration::from_millis(250)).await;

@@ -101,7 +101,7 @@ impl Server {
         let api_listener = Listener {
             socket: api_socket,
             tls,
-            max_connections: MAX_CONNECTIONS,
+            max_connections: max_connections()?,
             max_age: config.max_connection_age,
             connections: metrics.connections.clone(),
         };
@@ -164,6 +164,14 @@ impl Server {
         }
         Ok(())
     }
+}
+
+/// Callers must not take the descriptors that probes, the database and reloads need.
+fn max_connections() -> Result<usize> {
+    const RESERVE: usize = 256;
+    let limit = rlimit::increase_nofile_limit(2 * MAX_CONNECTIONS as u64)?;
+    let limit = usize::try_from(limit).unwrap_or(usize::MAX);
+    Ok((limit - RESERVE.min(limit / 2)).min(MAX_CONNECTIONS))
 }
 
 async fn follow(probes: &Probes, health: Health) -> Result<()> {

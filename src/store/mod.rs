@@ -60,6 +60,7 @@ pub struct Write<'a> {
     pub record: &'a Record,
 }
 
+#[allow(clippy::large_enum_variant, reason = "nearly every row is whole")]
 pub enum Loaded {
     Whole(Record),
     /// Too large for what was left of the budget.

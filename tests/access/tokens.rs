@@ -194,6 +194,15 @@ async fn the_file_reloads_and_a_broken_one_changes_nothing() {
 
     site.write("auth.toml", "");
     publish("v4");
+    eventually("an empty file is refused", async || {
+        node.log().contains("token = []")
+    })
+    .await;
+    assert!(works(&second).await);
+
+    site.grant("last", "default", false).await;
+    crate::support::node::stdout(&mut site.token(&["revoke", "--name", "last"])).await;
+    publish("v5");
     eventually("the last token is revoked", async || !works(&second).await).await;
     node.metric_reaches("onceward_reload_failing", &["auth"], 0.0)
         .await;

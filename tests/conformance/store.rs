@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use onceward::{
+    coordinator::{CallContext, Coordinator, Health, Listing, Settings},
     domain::{Key, KeyHash, Record, State, Time},
     store::{self, Loaded, Scan, Store, StoreError, Write},
 };
@@ -19,6 +20,7 @@ on_every_engine!(
     a_load_keeps_to_its_budget,
     crossing_batches_all_commit,
     a_scan_covers_a_large_table,
+    a_page_token_names_no_row_of_another_namespace,
 );
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -216,4 +218,48 @@ async fn a_scan_covers_a_large_table(engine: Engine) {
             .filter(|key| key.tenant == "t7")
             .collect::<Vec<_>>()
     );
+}
+
+async fn a_page_token_names_no_row_of_another_namespace(engine: Engine) {
+    let (store, _database) = open(engine).await;
+    let keys = keys(21_000);
+    for keys in keys.chunks(500) {
+        write(&*store, keys, None, &record(1)).await;
+    }
+    let settings = Settings {
+        writers: None,
+        migrate: false,
+    };
+    let (coordinator, _tasks) = Coordinator::start(store, settings, Arc::default());
+    coordinator
+        .health()
+        .wait_for(|health| matches!(health, Health::Up))
+        .await
+        .unwrap();
+    // With the shortest deadline that is met, the listing stops early, at a row that isn't its own.
+    for millis in (0..).map(|step| 1.2_f64.powi(step)) {
+        let deadline = tokio::time::Instant::now() + Duration::from_secs_f64(millis / 1000.0);
+        let listing = Listing {
+            scan: Scan {
+                namespace: "outsider".into(),
+                limit: 100,
+                ..Scan::default()
+            },
+            created: Time(0)..Time(i64::MAX),
+        };
+        if let Ok(listed) = coordinator
+            .list(
+                listing,
+                &CallContext {
+                    deadline,
+                    trace: None,
+                },
+            )
+            .await
+        {
+            let names_a_row =
+                |token: KeyHash| keys.iter().any(|key| key.hash.0[..8] == token.0[..8]);
+            return assert!(!listed.resume_after.is_some_and(names_a_row));
+        }
+    }
 }

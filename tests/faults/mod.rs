@@ -2,6 +2,7 @@
 
 mod clients;
 mod full_disk;
+mod memory;
 mod postgres;
 mod rolling;
 

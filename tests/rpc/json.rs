@@ -153,6 +153,16 @@ async fn a_bad_body_is_explained_without_quoting_it() {
             "not valid JSON: expected value at line 1",
         ),
         (BEGIN, with(r#""fingerprint":"a"} {"#), "not valid JSON"),
+        (
+            BEGIN,
+            with(r#""takeOver":false,"take_over":true"#),
+            "takeOver is given twice",
+        ),
+        (
+            batch,
+            r#"{"calls":[{},{"lookup":{"id":{"key":"a","key":"b"}}}]}"#.into(),
+            "key is given twice",
+        ),
         (BEGIN, String::new(), "not valid JSON"),
         (BEGIN, r#""SECRET""#.into(), "must be a JSON object"),
         (

@@ -45,6 +45,12 @@ async fn each_outcome_is_counted() {
             "{outcome}"
         );
     }
+    let imported = key.request();
+    let tentative = Call::Complete(key.completion(&imported.attempt_id, body("")));
+    key.client
+        .batch(vec![Call::Begin(imported), tentative])
+        .await
+        .unwrap();
     assert_eq!(node.metric("onceward_finish_total", &[]).await, 2.0);
     assert_eq!(node.metric("onceward_lost_leases_total", &[]).await, 1.0);
     let refused = [r#"method="Complete",code="FAILED_PRECONDITION""#, "+Inf"];

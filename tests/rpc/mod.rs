@@ -1,5 +1,6 @@
 //! The protocols around the rules: limits, errors, JSON, the standard services and telemetry.
 
+mod budgets;
 mod json;
 mod limits;
 mod metrics;
