@@ -37,8 +37,10 @@ pub mod cli;
 #[cfg(feature = "server")]
 mod console;
 #[cfg(feature = "server")]
+#[deny(clippy::disallowed_methods)]
 pub mod coordinator;
 #[cfg(feature = "server")]
+#[deny(clippy::disallowed_methods)]
 pub mod domain;
 #[cfg(all(feature = "redis", any(test, fuzzing)))]
 pub mod fuzz;
@@ -47,10 +49,12 @@ mod proxy;
 #[cfg(feature = "server")]
 mod reload;
 #[cfg(feature = "server")]
+#[deny(clippy::disallowed_methods)]
 mod rpc;
 #[cfg(feature = "server")]
 pub mod server;
 #[cfg(feature = "server")]
+#[deny(clippy::disallowed_methods)]
 pub mod store;
 #[cfg(feature = "server")]
 pub mod telemetry;

@@ -33,9 +33,7 @@ impl EncodedBatch {
         request: Request<Self>,
     ) -> Result<Response<BatchResponse>, Status> {
         let mut grpc = Grpc::new(channel);
-        grpc.ready()
-            .await
-            .map_err(|error| Status::from_error(error.into()))?;
+        grpc.ready().await.map_err(Status::from_error)?;
         grpc.unary(request, PathAndQuery::from_static(PATH), Codec::default())
             .await
     }
