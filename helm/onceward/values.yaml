@@ -75,7 +75,7 @@ networkPolicy:
     - namespaceSelector: {}
   metricsFrom:
     - namespaceSelector: {}
-  # NetworkPolicy egress rules for the servers. Egress is open if empty.
+  # NetworkPolicy egress rules for the servers and the migration Job. Egress is open if empty.
   egress: []
 
 # Needs a database.
@@ -154,9 +154,11 @@ topologySpreadConstraints:
     maxSkew: 1
     whenUnsatisfiable: ScheduleAnyway
 
-# For the servers alone.
+# For the servers and the migration Job, which reach the database in the same way.
 podLabels: {}
 podAnnotations: {}
+
+# For the servers alone.
 affinity: {}
 
 # For every pod. No pod talks to the Kubernetes API, so none gets the account's token.

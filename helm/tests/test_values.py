@@ -8,6 +8,7 @@ import yaml
 from processes import CHART, Failed, run
 
 TOKEN = {"name": "shop", "sha256": "a" * 64, "namespaces": ["shop"]}
+DATABASE = {"database": {"existingSecret": "database"}}
 
 
 def render(helm, values):
@@ -21,6 +22,8 @@ def render(helm, values):
     [
         ({"replicas": 2}, "SQLite serves one replica"),
         ({"autoscaling": {"enabled": True}}, "SQLite serves one replica"),
+        ({"fullnameOverride": "3ds"}, "start with a letter|fullnameOverride"),
+        (DATABASE | {"autoscaling": {"enabled": True, "minReplicas": 8}}, "is above"),
         ({"replicaCount": 2}, "replicaCount"),
         ({"database": {"existingsecret": "database"}}, "existingsecret"),
         ({"auth": {"enabled": "false"}}, "boolean"),
@@ -39,6 +42,17 @@ def render(helm, values):
 def test_bad_values_are_refused(helm, values, message):
     with pytest.raises(Failed, match=message):
         render(helm, values)
+
+
+def test_the_migration_job_gets_the_servers_way_to_the_database(helm):
+    egress = [{"ports": [{"port": 5432}]}]
+    values = DATABASE | {"networkPolicy": {"egress": egress}, "podLabels": {"db": "client"}}
+    objects = render(helm, values)
+    labels = objects["Job"]["spec"]["template"]["metadata"]["labels"]
+    assert labels["db"] == "client"
+    policy = objects["NetworkPolicy"]["spec"]
+    assert policy["podSelector"]["matchLabels"].items() <= labels.items()
+    assert policy["egress"] == egress
 
 
 def test_an_existing_claim_is_used_and_zero_replicas_stay_zero(helm):

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use sqlx::{
     ConnectOptions, Connection, Postgres as Driver, Transaction,
-    postgres::{PgArguments, PgConnectOptions, PgConnection},
+    postgres::{PgArguments, PgConnectOptions, PgConnection, PgSslMode},
     query::QueryScalar,
 };
 use uuid::Uuid;
@@ -64,7 +64,16 @@ fn migrator() -> sqlx::migrate::Migrator {
 
 fn parse_url(url: &str) -> Result<PgConnectOptions> {
     let url = location::parse(url, &URL_PARAMETERS)?;
-    let options = PgConnectOptions::from_url(&url).map_err(location::invalid)?;
+    let mut options = PgConnectOptions::from_url(&url).map_err(location::invalid)?;
+    // In these modes sqlx would ignore the CA, and take any certificate.
+    if url.query_pairs().any(|(name, _)| name == "sslrootcert")
+        && matches!(
+            options.get_ssl_mode(),
+            PgSslMode::Allow | PgSslMode::Prefer | PgSslMode::Require
+        )
+    {
+        options = options.ssl_mode(PgSslMode::VerifyFull);
+    }
     let name = options
         .get_application_name()
         .unwrap_or("onceward")
@@ -138,7 +147,7 @@ impl Store for Postgres {
         let (applied, fsync, synchronous) = inspect.await?;
         match (sql::is_current(&migrator(), &applied), migrate) {
             (true, _) => {}
-            (false, true) => self.migrate().await?,
+            (false, true) => sql::migrate_in_time(self.migrate()).await?,
             (false, false) => return Err(sql::schema_is_behind()),
         }
         Ok(Risks {

@@ -144,6 +144,12 @@ pub fn is_current(migrator: &Migrator, applied: &[i64]) -> bool {
     migrator.iter().all(|step| applied.contains(&step.version))
 }
 
+/// A silent server, or a lock that is never released, must not stop the retries for good.
+pub async fn migrate_in_time(migrate: impl Future<Output = Result<()>>) -> Result<()> {
+    let migrated = tokio::time::timeout(std::time::Duration::from_secs(120), migrate).await;
+    migrated.map_err(|_| StoreError::Unavailable("the migration timed out".to_owned()))?
+}
+
 pub fn schema_is_behind() -> StoreError {
     StoreError::Unavailable("the schema is missing or behind; run `onceward migrate`".to_owned())
 }

@@ -113,3 +113,24 @@ impl From<Output> for Ran {
         }
     }
 }
+
+/// An unset variable or a failed command must not turn into "any request" or "no tenant".
+#[tokio::test]
+async fn empty_values_are_refused_before_a_key_is_acquired() {
+    use crate::support::{database::Engine, node};
+
+    let (server, database) = node::Node::fresh(Engine::Sqlite).await;
+    for arguments in [
+        &["begin", "--fingerprint", ""][..],
+        &["begin", "--payload", ""],
+        &["begin", "--payload-file", "-"],
+        &["begin", "--tenant", ""],
+    ] {
+        let mut begin = node::onceward();
+        begin
+            .args(arguments)
+            .args(["--url", &server.url, "--operation", "pay", "--key", "k"]);
+        assert!(node::complaint(&mut begin).await.contains(arguments[1]));
+    }
+    assert_eq!(database.row_count().await, 0);
+}

@@ -232,6 +232,10 @@ async fn the_database_is_reached_over_verified_tls_with_a_password() {
     TestKey::new(&node.client()).finish(body("")).await;
     for (url, cause) in [
         (
+            url("hunter2%2F%40", "postgres", stranger.path()).replace("verify-full", "require"),
+            "certificate",
+        ),
+        (
             url("hunter2%2F%40", "postgres", stranger.path()),
             "certificate",
         ),

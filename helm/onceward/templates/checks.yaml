@@ -39,3 +39,13 @@
 {{- else if and .Values.tls.clientCASecret (not (include "onceward.tlsSecret" .)) }}
   {{- fail "tls.clientCASecret needs tls.existingSecret or tls.certManager.issuerRef" }}
 {{- end }}
+
+{{- if not (regexMatch "^[a-z]" $name) }}
+  {{- fail "a Service's name must start with a letter: pick another release name, or set fullnameOverride" }}
+{{- end }}
+
+{{- with .Values.autoscaling }}
+  {{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}
+    {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+  {{- end }}
+{{- end }}

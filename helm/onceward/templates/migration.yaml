@@ -1,7 +1,11 @@
 {{- define "onceward.migrationPod" -}}
 metadata:
   labels:
-    {{- include "onceward.labels" (list . "migration") | nindent 4 }}
+    {{- merge (include "onceward.labels" (list . "migration") | fromYaml) .Values.podLabels | toYaml | nindent 4 }}
+  {{- with .Values.podAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   {{- include "onceward.pod" . | nindent 2 }}
   restartPolicy: Never

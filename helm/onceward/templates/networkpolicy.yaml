@@ -30,5 +30,19 @@ spec:
   egress:
     {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- if and .egress $.Values.database.existingSecret }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "onceward.metadata" (list $ "migration" "-migrate") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "onceward.selector" (list $ "migration") | nindent 6 }}
+  policyTypes: [Egress]
+  egress:
+    {{- toYaml .egress | nindent 4 }}
+{{- end }}
 {{- end }}
 {{- end }}

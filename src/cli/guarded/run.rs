@@ -55,7 +55,7 @@ pub struct Arguments {
     key: String,
 
     /// The end user or business that the key belongs to
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new(), value_parser = clap::builder::NonEmptyStringValueParser::new())]
     tenant: Option<String>,
 
     /// Replay even if the command or its arguments differ

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::builder::NonEmptyStringValueParser;
 use uuid::Uuid;
 
 use super::{
@@ -27,11 +28,11 @@ pub struct Begin {
     key: OneKey,
 
     /// Any text that stands for the request
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     fingerprint: Option<String>,
 
     /// The request as JSON, compared by meaning
-    #[arg(long, value_name = "JSON")]
+    #[arg(long, value_name = "JSON", value_parser = NonEmptyStringValueParser::new())]
     payload: Option<String>,
 
     /// Read that JSON from a file, or from standard input for -
@@ -65,8 +66,14 @@ pub struct Begin {
 pub async fn begin(arguments: Begin) -> Result<Exit> {
     let service = Service::new(&arguments.common.connection)?;
     let json_payload = match arguments.payload_file {
-        Some(path) => String::from_utf8(input::read(&path, limits::JSON_PAYLOAD_BYTES)?)
-            .context("the payload is not UTF-8")?,
+        Some(path) => {
+            let payload = input::read(&path, limits::JSON_PAYLOAD_BYTES)?;
+            // What a failed command leaves behind. It would match any request.
+            if payload.is_empty() {
+                bail!("the payload is empty; leave --payload-file out to go by the key alone");
+            }
+            String::from_utf8(payload).context("the payload is not UTF-8")?
+        }
         None => arguments.payload.unwrap_or_default(),
     };
     let request = BeginRequest {

@@ -38,7 +38,7 @@ pub struct OneKey {
     key: String,
 
     /// The end user or business, if the key has one
-    #[arg(long)]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     tenant: Option<String>,
 }
 

@@ -3,14 +3,12 @@
 mod session;
 mod statements;
 
-use std::time::Duration;
-
 use async_trait::async_trait;
 use foldhash::HashMap;
 use sqlx::{
     ConnectOptions, FromRow,
     migrate::{Migrate, Migrator},
-    mysql::{MySqlConnectOptions, MySqlRow},
+    mysql::{MySqlConnectOptions, MySqlRow, MySqlSslMode},
 };
 use uuid::Uuid;
 
@@ -22,8 +20,6 @@ use super::{
 use crate::domain::{KeyHash, Time};
 
 const WRITERS: usize = 3;
-
-const MIGRATION_TIMEOUT: Duration = Duration::from_secs(120);
 
 const URL_PARAMETERS: [&str; 5] = ["ssl-mode", "ssl-ca", "ssl-cert", "ssl-key", "socket"];
 
@@ -37,7 +33,16 @@ pub struct MySql {
 impl MySql {
     pub fn open(url: &str) -> Result<Self> {
         let url = location::parse(url, &URL_PARAMETERS)?;
-        let options = MySqlConnectOptions::from_url(&url).map_err(location::invalid)?;
+        let mut options = MySqlConnectOptions::from_url(&url).map_err(location::invalid)?;
+        // In these modes sqlx would ignore the CA, and take any certificate.
+        if url.query_pairs().any(|(name, _)| name == "ssl-ca")
+            && matches!(
+                options.get_ssl_mode(),
+                MySqlSslMode::Preferred | MySqlSslMode::Required
+            )
+        {
+            options = options.ssl_mode(MySqlSslMode::VerifyIdentity);
+        }
         if options.get_database().is_none() {
             return Err(location::invalid("it needs a /DATABASE after the host"));
         }
@@ -135,9 +140,7 @@ impl Store for MySql {
         }
         match (sql::is_current(&migrator(), &applied), migrate) {
             (true, _) => {}
-            (false, true) => tokio::time::timeout(MIGRATION_TIMEOUT, self.migrate())
-                .await
-                .map_err(|_| StoreError::Unavailable("the migration timed out".to_owned()))??,
+            (false, true) => sql::migrate_in_time(self.migrate()).await?,
             (false, false) => return Err(sql::schema_is_behind()),
         }
         Ok(Risks {
