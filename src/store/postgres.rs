@@ -1,5 +1,7 @@
 //! PostgreSQL, shared by any number of replicas. The hot statements are functions in the migrations.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use async_trait::async_trait;
 use sqlx::{
     ConnectOptions, Connection, Postgres as Driver, Transaction,
@@ -36,6 +38,7 @@ pub struct Postgres {
     calls: Connections<PgConnection>,
     /// Listing and sweeping can't take a connection from a call.
     chores: Connections<PgConnection>,
+    has_citus: AtomicBool,
 }
 
 impl Postgres {
@@ -44,6 +47,7 @@ impl Postgres {
         Ok(Self {
             calls: Connections::new(options.clone(), 128, classify),
             chores: Connections::new(options, 3, classify),
+            has_citus: AtomicBool::new(false),
         })
     }
 
@@ -55,6 +59,27 @@ impl Postgres {
         let migrated = migrator().run_direct(None, &mut *transaction, false).await;
         migrated.map_err(|error| sql::migration_error(error, classify))?;
         transaction.commit().await.map_err(classify)
+    }
+
+    /// If a worker fails between the two phases of a commit, Citus reports success, and the worker
+    /// shows its old rows until it is recovered. They stay locked, so any other version is proof.
+    async fn confirm_on_workers(&self, writes: &[Write<'_>], missed: &[KeyHash]) -> Result<()> {
+        let written: Vec<_> = (writes.iter())
+            .filter(|w| !missed.contains(&w.key.hash))
+            .collect();
+        let query = sqlx::query_as("SELECT id, version FROM onceward_keys WHERE id = ANY ($1)")
+            .bind(column(&written, |w| sql::id_of(w.key.hash)));
+        let shown = self.calls.run(|db, _| Box::pin(query.fetch_all(db))).await;
+        // Whatever went wrong, something was written.
+        let shown = shown.map_err(|error| StoreError::Unavailable(error.to_string()))?;
+        let shown: foldhash::HashMap<Uuid, i64> = shown.into_iter().collect();
+        let is_behind =
+            |w: &&Write<'_>| shown.get(&sql::id_of(w.key.hash)).copied() == w.expected_version;
+        if written.iter().any(is_behind) {
+            let cause = "a Citus worker has not finished a commit";
+            return Err(StoreError::Unavailable(cause.to_owned()));
+        }
+        Ok(())
     }
 }
 
@@ -134,9 +159,11 @@ impl Store for Postgres {
             Box::pin(async move {
                 let facts = "SELECT to_regclass('onceward_migrations') IS NOT NULL,
                     current_setting('fsync')::bool,
-                    current_setting('synchronous_standby_names') <> ''";
-                let (has_schema, fsync, synchronous): (bool, bool, bool) =
+                    current_setting('synchronous_standby_names') <> '',
+                    EXISTS (SELECT FROM pg_extension WHERE extname = 'citus')";
+                let (has_schema, fsync, synchronous, has_citus): (bool, bool, bool, bool) =
                     sqlx::query_as(facts).fetch_one(&mut *db).await?;
+                self.has_citus.store(has_citus, Ordering::Relaxed);
                 let mut applied = Vec::new();
                 if has_schema {
                     applied = sqlx::query_scalar(sql::APPLIED).fetch_all(db).await?;
@@ -200,7 +227,11 @@ impl Store for Postgres {
             .calls
             .run(|db, _| Box::pin(query.fetch_all(db)))
             .await?;
-        Ok(missed.into_iter().flatten().map(sql::hash_of).collect())
+        let missed: Vec<_> = missed.into_iter().flatten().map(sql::hash_of).collect();
+        if self.has_citus.load(Ordering::Relaxed) && missed.len() < writes.len() {
+            self.confirm_on_workers(writes, &missed).await?;
+        }
+        Ok(missed)
     }
 
     async fn scan(&self, scan: &Scan) -> Result<Page> {
