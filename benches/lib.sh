@@ -10,6 +10,7 @@ if [[ -z ${ONCEWARD_BIN:-} ]]; then
 fi
 source "$(dirname "${BASH_SOURCE[0]}")/../.ci/lib.sh"
 source .ci/postgres.sh
+source benches/engines.sh
 shopt -s inherit_errexit
 need_apt jq
 
@@ -17,7 +18,7 @@ RUN_SECONDS=${RUN_SECONDS:-5}
 ROUNDS=${ROUNDS:-3}
 work=$(mktemp -d)
 servers=()
-trap 'stop_servers; stop_postgres; rm -rf "$work"' EXIT
+trap 'stop_servers; stop_postgres; stop_engines; rm -rf "$work"' EXIT
 ONCEWARD_TOKEN=$("$ONCEWARD_BIN" token create --auth-file "$work/auth.toml" --name bench --namespace default)
 export ONCEWARD_TOKEN
 
@@ -54,10 +55,11 @@ sql() {
   "$ONCEWARD_TEST_POSTGRES_BIN/psql" -qAtX -v ON_ERROR_STOP=1 "$ONCEWARD_TEST_POSTGRES_URL" "$@"
 }
 
-# Each engine has three functions:
+# Each engine has these functions, here or in engines.sh:
 #   ENGINE_start      starts its server
 #   ENGINE_empty      makes it hold no keys, and sets database_url
 #   ENGINE_direct N   prints the cycles a second of N clients that use it directly
+#   ENGINE_bytes      prints the bytes that it holds for each key
 
 postgres_start() {
   [[ -n ${postgres_data:-} ]] || start_postgres shared_buffers=2GB max_wal_size=4GB client_min_messages=warning
@@ -79,6 +81,10 @@ pgbench_cycles() {
 
 postgres_direct() {
   pgbench_cycles "$1" | awk '/^tps/ { print $3 }'
+}
+
+postgres_bytes() {
+  sql -c "SELECT pg_total_relation_size('onceward_keys') / count(*) FROM onceward_keys"
 }
 
 sqlite_start() { :; }

@@ -5,6 +5,7 @@ mod cli;
 mod client;
 mod conformance;
 mod digest;
+mod engines;
 mod faults;
 mod format;
 mod history;

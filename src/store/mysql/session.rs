@@ -12,7 +12,7 @@ use crate::store::{StoreError, connections::Connection, sql};
 const SETTINGS: &str = "
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SET SESSION autocommit = 1, completion_type = 'NO_CHAIN', sql_safe_updates = 0,
-        sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION',
+        sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', default_storage_engine = InnoDB,
         sql_select_limit = 18446744073709551615, wait_timeout = 2147483,
         innodb_lock_wait_timeout = 3, lock_wait_timeout = 3
         /*M! , in_predicate_conversion_threshold = 0 */";

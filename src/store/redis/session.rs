@@ -1,6 +1,6 @@
 //! A connection that keeps checking that its server is a primary that forgets nothing.
 
-use std::{collections::HashMap, error::Error, time::Duration};
+use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
 
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, ErrorKind, InfoDict, IntoConnectionInfo,
@@ -170,7 +170,10 @@ impl Session {
 /// Never `Contended` or `BadRow`: a script that fails keeps what it has written.
 impl From<RedisError> for StoreError {
     fn from(error: RedisError) -> Self {
-        let io = error.source().and_then(<dyn Error>::downcast_ref);
+        let cause = error
+            .source()
+            .and_then(<dyn Error>::downcast_ref::<Arc<dyn Error + Send + Sync>>);
+        let io = cause.and_then(|cause| cause.downcast_ref());
         let lasts = io.is_some_and(is_tls_failure)
             || matches!(
                 error.code(),
