@@ -139,6 +139,7 @@ impl Builder {
         }
         let endpoint = endpoint
             .connect_timeout(Duration::from_secs(5))
+            .initial_connection_window_size(crate::proto::CONNECTION_WINDOW_BYTES)
             .http2_keep_alive_interval(Duration::from_secs(5))
             .keep_alive_timeout(Duration::from_secs(5));
         let bearer = Bearer::new(self.token.as_deref())

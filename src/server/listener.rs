@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 
-use crate::reload::Reloading;
+use crate::{proto::CONNECTION_WINDOW_BYTES, reload::Reloading};
 
 /// High, because waiting Begins that filled a connection would keep out the Complete they wait for.
 const MAX_STREAMS_PER_CONNECTION: u32 = 16_384;
@@ -129,6 +129,9 @@ fn http_settings() -> auto::Builder<TokioExecutor> {
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
         // A caller whose calls all time out resets them all, and must keep its connection.
         .max_pending_accept_reset_streams(MAX_STREAMS_PER_CONNECTION as usize)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        // Holds a usual batch, and stops a large request early if it is refused.
+        .initial_stream_window_size(256 << 10)
         .max_header_list_size(16 << 10)
         .auto_date_header(false)
         .keep_alive_interval(Duration::from_secs(30))

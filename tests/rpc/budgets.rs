@@ -150,3 +150,23 @@ async fn connections_leave_descriptors_for_the_probes() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_burst_of_small_calls_does_not_cost_the_connection() {
+    let site = Site::new();
+    let node = Node::start(site.serve(&[]).env("TOKIO_WORKER_THREADS", "1")).await;
+    let key = TestKey::named(&node.client(), "", "", "o", "k");
+    key.lookup().await;
+    // They pile up in the socket, and all arrive before any is read.
+    node.signal(nix::sys::signal::Signal::SIGSTOP);
+    let lookups = (0..8000).map(|_| {
+        let key = key.clone();
+        tokio::spawn(async move { key.client.lookup(key.lookup_request()).await })
+    });
+    let lookups: Vec<_> = lookups.collect();
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    node.signal(nix::sys::signal::Signal::SIGCONT);
+    for lookup in lookups {
+        assert_eq!(lookup.await.unwrap().unwrap().record, None);
+    }
+}
