@@ -94,6 +94,15 @@ impl Config {
         Ok(())
     }
 
+    /// The headers that the guard goes by.
+    pub(super) fn guard_headers(&self) -> Vec<HeaderName> {
+        self.tenant_header
+            .iter()
+            .chain([&self.key_header])
+            .cloned()
+            .collect()
+    }
+
     pub(super) fn layer(&self, client: &Client) -> IdempotencyLayer {
         let tenant = (self.tenant_header.clone()).map_or_else(Tenant::shared, Tenant::header);
         let required = self.require_key.clone();

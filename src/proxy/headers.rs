@@ -4,7 +4,7 @@ use std::{net::IpAddr, sync::Arc};
 
 use axum::body::Body;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Request, Version,
+    HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Version,
     header::{
         CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, FORWARDED, HOST, TE, TRAILER,
         TRANSFER_ENCODING, UPGRADE, VIA,
@@ -12,19 +12,42 @@ use http::{
 };
 
 use super::accept::Peer;
-use crate::client::layer::response::{is_hop_by_hop, lists};
+use crate::client::layer::{
+    problem::Problem,
+    response::{is_hop_by_hop, lists},
+};
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
+const CONNECTION_INVALID: Problem = Problem::new(
+    "connection-invalid",
+    StatusCode::BAD_REQUEST,
+    "Connection header invalid",
+    "Connection must not name the idempotency key, the tenant, the host or a forwarding header.",
+);
+
 /// Marks a request that asks for a WebSocket. Its tunnel keeps the connection's place.
 #[derive(Clone)]
 pub struct WebSocket(pub Arc<Peer>);
 
-pub fn inbound(request: Request<Body>, peer: &Arc<Peer>) -> Request<Body> {
+pub fn inbound(
+    request: Request<Body>,
+    peer: &Arc<Peer>,
+    guard_headers: &[HeaderName],
+) -> Result<Request<Body>, Problem> {
     let (mut parts, body) = request.into_parts();
     let headers = &mut parts.headers;
+    // What `Connection` names is removed, and a caller must not remove these.
+    let is_vital = |name: &&HeaderName| {
+        guard_headers.contains(name)
+            || matches!(name.as_str(), "host" | "forwarded" | "via" | "x-real-ip")
+            || name.as_str().starts_with("x-forwarded-")
+    };
+    if (headers.keys().filter(is_vital)).any(|name| lists(headers, CONNECTION, name.as_str())) {
+        return Err(CONNECTION_INVALID);
+    }
     // No other upgrade: after one to h2c, requests would pass unguarded.
     if parts.method == Method::GET && lists(headers, UPGRADE, "websocket") {
         parts.extensions.insert(WebSocket(peer.clone()));
@@ -43,7 +66,7 @@ pub fn inbound(request: Request<Body>, peer: &Arc<Peer>) -> Request<Body> {
         headers.insert(COOKIE, joined(headers.get_all(COOKIE), b"; "));
     }
     add_forwarding(headers, peer, parts.version);
-    Request::from_parts(parts, body)
+    Ok(Request::from_parts(parts, body))
 }
 
 /// The gateway's word on the host and the protocol stands, since it saw the original request.

@@ -66,14 +66,17 @@ impl Proxy {
             async move { Ok::<_, Infallible>(upstream.forward(request).await) }
         });
         let guarded = config.layer(&client).policy(policy).layer(forward);
-        let observer = monitor.clone();
+        let (observer, guard_headers) = (monitor.clone(), config.guard_headers());
         let handle = move |request: Request<Incoming>, peer: &Arc<Peer>| {
             let (started, monitor) = (Instant::now(), observer.clone());
             // First, so that the layer judges the very headers that the upstream will get.
-            let request = headers::inbound(request.map(Body::new), peer);
-            let answer = guarded.clone().oneshot(request);
+            let request = headers::inbound(request.map(Body::new), peer, &guard_headers);
+            let answer = request.map(|request| guarded.clone().oneshot(request));
             async move {
-                let Ok::<Response, _>(response) = answer.await;
+                let Ok::<Response, _>(response) = match answer {
+                    Ok(answer) => answer.await,
+                    Err(problem) => Ok(problem.response()),
+                };
                 monitor.record(&response, started.elapsed());
                 Ok(response)
             }

@@ -61,6 +61,25 @@ async fn a_full_buffer_turns_requests_away_until_it_has_room() {
     assert_eq!(send(&app, "/", "k", vec![0; 30 << 10]).await.status(), 200);
 }
 
+#[tokio::test]
+async fn a_response_counts_against_the_buffer_until_its_bytes_are_gone() {
+    let (node, _database) = Node::fresh(Engine::Sqlite).await;
+    let layer = shared(&node).max_buffered_bytes(100 << 10);
+    let app = Router::new().route("/", post("made")).layer(layer);
+    for replayed in [false, true] {
+        let mut response = send(&app, "/", "k", ()).await;
+        assert_eq!(
+            response.headers().contains_key("idempotent-replayed"),
+            replayed
+        );
+        let unsent = response.frame().await.unwrap().unwrap();
+        drop(response);
+        assert_eq!(send(&app, "/", "other", ()).await.status(), 503);
+        assert_eq!(unsent.into_data().unwrap(), "made");
+    }
+    assert_eq!(send(&app, "/", "other", ()).await.status(), 200);
+}
+
 fn four_mebibytes_then(end: Result<Bytes, &'static str>) -> Body {
     let chunks = std::iter::repeat_n(Ok(Bytes::from(vec![0; 64 << 10])), 64);
     Body::from_stream(futures_util::stream::iter(chunks.chain([end])))

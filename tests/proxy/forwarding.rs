@@ -142,6 +142,18 @@ async fn a_key_is_required_on_chosen_paths_however_they_are_spelt() {
         ("PATCH /pay/1?a", " 400 "),
         ("POST //x/../P%41Y", " 400 "),
         ("POST /orders/7/refund", " 400 "),
+        ("post /pay", " 400 "),
+        ("POST /pay%2F1", " 400 "),
+        ("POST /pay.json", " 400 "),
+        ("POST /pay;v=1", " 400 "),
+        ("POST /pay%5C1", " 400 "),
+        ("POST /x/..;/pay", " 400 "),
+        ("POST /orders/1%2Frefund", " 400 "),
+        ("POST /orders/a%2Fb/refund", " 400 "),
+        ("POST /orders/../refund", " 400 "),
+        ("POST /orders//refund", " 400 "),
+        ("POST /orders;v=1/7/refund.json", " 400 "),
+        ("POST /orders/7/refunds", " 200 "),
         ("GET /pay", " 200 "),
         ("POST /payments", " 200 "),
         ("POST /orders/7", " 200 "),
@@ -153,6 +165,17 @@ async fn a_key_is_required_on_chosen_paths_however_they_are_spelt() {
             read_until(&mut stream, "\r\n").await.contains(status),
             "{request}"
         );
+    }
+}
+
+#[tokio::test]
+async fn connection_cannot_strip_the_key_or_the_gateways_headers() {
+    let rig = Rig::before(mirror(), &["--tenant-header=X-Tenant"]).await;
+    let headers = "Host: h\r\nIdempotency-Key: k\r\nX-Tenant: t\r\nX-Forwarded-For: 192.0.2.1\r\n";
+    for name in ["idempotency-KEY", "X-Tenant", "X-Forwarded-For", "Host"] {
+        let request = format!("POST / HTTP/1.1\r\n{headers}Connection: close, {name}\r\n\r\n");
+        let answer = read_until(&mut rig.raw(&request).await, "connection-invalid").await;
+        assert!(answer.starts_with("HTTP/1.1 400 "), "{answer}");
     }
 }
 

@@ -52,6 +52,24 @@ async fn an_upstream_that_refuses_the_connection_releases_the_key() {
 }
 
 #[tokio::test]
+async fn a_rerun_that_reaches_no_upstream_keeps_the_doubt() {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let upstream = socket.local_addr().unwrap().to_string();
+    let rig = Rig::at(&upstream, &["--rerun", "--key-only"]).await;
+    let client = rig.server.client();
+    let broken = client
+        .job::<()>("http", "k")
+        .run(async |_| Err("broken".into()));
+    broken.await.unwrap_err();
+    assert_eq!(json_of(rig.post("/", "k")).await.0, 502);
+    assert_eq!(
+        record(&client, "http", "k").await.state(),
+        KeyState::InDoubt
+    );
+}
+
+#[tokio::test]
 async fn an_upstream_that_hangs_leaves_the_key_in_doubt() {
     let endless =
         async || Body::from_stream(futures_util::stream::pending::<Result<Bytes, &str>>());

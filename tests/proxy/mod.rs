@@ -6,7 +6,7 @@ mod run;
 
 use axum::Router;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     time::timeout,
 };
@@ -33,13 +33,10 @@ impl Rig {
 
     async fn at(upstream: &str, flags: &[&str]) -> Self {
         let (server, _database) = Node::fresh(Engine::Sqlite).await;
-        let mut command = proxy(&[
-            "--shared-tenant",
-            "--upstream",
-            upstream,
-            "--url",
-            &server.url,
-        ]);
+        let mut command = proxy(&["--upstream", upstream, "--url", &server.url]);
+        if !flags.iter().any(|flag| flag.starts_with("--tenant-header")) {
+            command.arg("--shared-tenant");
+        }
         let proxy = Node::start(command.args(flags)).await;
         Self {
             proxy,
@@ -73,7 +70,7 @@ fn proxy(flags: &[&str]) -> tokio::process::Command {
     command
 }
 
-async fn read_until(stream: &mut TcpStream, end: &str) -> String {
+async fn read_until(stream: &mut (impl AsyncRead + Unpin), end: &str) -> String {
     let mut text = String::new();
     while !text.ends_with(end) {
         let byte = timeout(PATIENCE, stream.read_u8()).await.unwrap();

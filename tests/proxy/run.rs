@@ -8,6 +8,7 @@ use nix::{
 use onceward::proto::KeyState;
 use tempfile::TempDir;
 use tokio::{
+    io::AsyncWriteExt,
     process::{Child, Command},
     time::timeout,
 };
@@ -18,9 +19,11 @@ use crate::{
         PATIENCE,
         database::{Database, Engine},
         eventually,
-        node::{Node, onceward, output, stdout},
+        node::{Node, output, stdout},
     },
 };
+
+const ONCEWARD: &str = env!("CARGO_BIN_EXE_onceward");
 
 /// Ends by itself once the test's folder is gone.
 const HOLD: &str = "echo >>runs; while [ -e runs ] && [ ! -e go ]; do sleep 0.05; done";
@@ -42,8 +45,16 @@ impl Shell {
     }
 
     fn onceward(&self, subcommand: &str, key: &str) -> Command {
-        let mut command = onceward();
-        command.args([subcommand, "--operation=o", "--key", key]);
+        // Without the terminal that the tests may have been started on.
+        let mut command = self.program("setsid");
+        command.args([ONCEWARD, subcommand, "--operation=o", "--key", key]);
+        command
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let mut command = Command::new(name);
+        command.env_clear().stdin(Stdio::null()).kill_on_drop(true);
+        command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command
             .env("ONCEWARD_URL", &self.server.url)
             .current_dir(&self.folder);
@@ -70,6 +81,17 @@ impl Shell {
 
     fn runs(&self) -> usize {
         std::fs::read(self.folder.path().join("runs")).map_or(0, |lines| lines.len())
+    }
+
+    fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.folder.path().join(name)).unwrap_or_default()
+    }
+
+    /// Whether the process whose id is in the file has ended, reaped or not.
+    fn has_ended(&self, name: &str) -> bool {
+        let pid: u32 = self.read(name).trim().parse().unwrap();
+        std::fs::read_to_string(format!("/proc/{pid}/stat"))
+            .map_or(true, |stat| stat.contains(") Z "))
     }
 
     fn let_go(&self) {
@@ -166,16 +188,22 @@ async fn a_failure_is_in_doubt_unless_the_caller_said_otherwise() {
 #[tokio::test]
 async fn signals_reach_the_command_and_an_interrupted_one_is_never_a_success() {
     let shell = Shell::new().await;
-    for (key, trap, printed) in [
-        ("dies", "", ""),
-        ("tidies", "trap 'echo bye; exit 0' TERM;", "bye\n"),
+    for (key, sent, trap, printed) in [
+        ("dies", Signal::SIGTERM, "", ""),
+        (
+            "tidies",
+            Signal::SIGTERM,
+            "trap 'echo bye; exit 0' TERM;",
+            "bye\n",
+        ),
+        ("hangs-up", Signal::SIGHUP, "trap 'exit 0' HUP;", ""),
     ] {
         let holder = shell
             .hold(shell.command(key, &[], &format!("{trap} {HOLD}")))
             .await;
-        signal(&holder, Signal::SIGTERM);
+        signal(&holder, sent);
         let (code, output, _) = end(holder).await;
-        assert_eq!((code, output.as_str()), (143, printed));
+        assert_eq!((code, output.as_str()), (128 + sent as i32, printed));
         assert_eq!(
             record(&shell.server.client(), "o", key).await.state(),
             KeyState::InDoubt
@@ -191,13 +219,7 @@ async fn signals_reach_the_command_and_an_interrupted_one_is_never_a_success() {
 async fn nohup_still_protects_the_command() {
     let shell = Shell::new().await;
     let mut command = Command::new("nohup");
-    command.args([
-        env!("CARGO_BIN_EXE_onceward"),
-        "run",
-        "--operation=o",
-        "--key=k",
-        "--url",
-    ]);
+    command.args([ONCEWARD, "run", "--operation=o", "--key=k", "--url"]);
     command.args([
         &shell.server.url,
         "--",
@@ -208,11 +230,101 @@ async fn nohup_still_protects_the_command() {
     assert_eq!(stdout(command.stdin(Stdio::null())).await, "survived");
 }
 
+/// A script whose work is done by a child that holds none of our pipes.
+fn with_a_child() -> String {
+    format!("sh -c 'echo $$ >child; {HOLD}' >/dev/null 2>&1; true")
+}
+
+#[tokio::test]
+async fn a_signal_ends_the_commands_children() {
+    let shell = Shell::new().await;
+    let holder = shell.hold(shell.command("k", &[], &with_a_child())).await;
+    signal(&holder, Signal::SIGTERM);
+    assert_eq!(end(holder).await.0, 143);
+    assert!(shell.has_ended("child"));
+}
+
+#[tokio::test]
+async fn ctrl_c_is_left_to_the_terminal() {
+    let shell = Shell::new().await;
+    // The command leaves the terminal's reach, so any SIGINT that it gets is a second one.
+    let job =
+        format!("trap 'echo INT >>got' INT; trap 'touch go' USR1; echo $PPID >parent; {HOLD}");
+    let line = r#"exec "$ONCEWARD" run --operation=o --key=k -- setsid sh -c "$JOB""#;
+    let mut terminal = shell.program("script");
+    terminal
+        .args(["-qec", line, "/dev/null"])
+        .stdin(Stdio::piped());
+    terminal.envs([("ONCEWARD", ONCEWARD), ("JOB", &job), ("SHELL", "/bin/sh")]);
+    let mut holder = shell.hold(terminal).await;
+    let mut keyboard = holder.stdin.take().unwrap();
+    keyboard.write_all(b"\x03").await.unwrap();
+    super::read_until(holder.stdout.as_mut().unwrap(), "^C").await;
+    let parent = Pid::from_raw(shell.read("parent").trim().parse().unwrap());
+    kill(parent, Signal::SIGUSR1).unwrap();
+    assert_eq!(end(holder).await.0, 130);
+    assert_eq!(shell.read("got"), "");
+}
+
+#[tokio::test]
+async fn a_rerun_that_cannot_start_keeps_the_doubt() {
+    let shell = Shell::new().await;
+    assert_eq!(shell.run("k", &["--key-only"], "exit 3").await.0, 3);
+    let mut rerun = shell.onceward("run", "k");
+    rerun.args(["--key-only", "--rerun", "--", "./missing"]);
+    assert_eq!(output(&mut rerun).await.status.code(), Some(127));
+    assert_eq!(shell.run("k", &["--key-only"], "true").await.0, 77);
+}
+
+#[tokio::test]
+async fn sigterm_ends_the_wait_for_a_stalled_reader_or_server() {
+    let mut shell = Shell::new().await;
+    let flood = "echo >>runs; head -c 3000000 /dev/zero >&2";
+    let unread = shell.hold(shell.command("reader", &[], flood)).await;
+    let script = format!("echo $$ >child; {HOLD}");
+    let unheard = shell.hold(shell.command("server", &[], &script)).await;
+    shell.server.kill().await;
+    shell.let_go();
+    eventually("the command has ended", async || shell.has_ended("child")).await;
+    for mut holder in [unheard, unread] {
+        eventually("a signal ends it", async || {
+            signal(&holder, Signal::SIGTERM);
+            holder.try_wait().unwrap().is_some()
+        })
+        .await;
+        assert_eq!(holder.wait().await.unwrap().code(), Some(143));
+    }
+}
+
+#[tokio::test]
+async fn background_work_holds_the_key_until_it_ends_or_is_interrupted() {
+    let shell = Shell::new().await;
+    let script = format!("echo $$ >leader; ({HOLD}; sleep 1.5; echo late) &");
+    for (key, ended, state) in [
+        ("stopped", (143, ""), KeyState::InDoubt),
+        ("finished", (0, "late\n"), KeyState::Completed),
+    ] {
+        let holder = shell.hold(shell.command(key, &[], &script)).await;
+        eventually("the script has exited", async || shell.has_ended("leader")).await;
+        match state {
+            KeyState::InDoubt => signal(&holder, Signal::SIGTERM),
+            _ => shell.let_go(),
+        }
+        let (code, printed, _) = end(holder).await;
+        assert_eq!((code, printed.as_str()), ended);
+        assert_eq!(
+            record(&shell.server.client(), "o", key).await.state(),
+            state
+        );
+    }
+    assert_eq!(shell.run("finished", &[], &script).await.1, "late\n");
+}
+
 #[tokio::test]
 async fn a_lost_lease_stops_the_command() {
     let shell = Shell::new().await;
     let holder = shell
-        .hold(shell.command("k", &["--lease=600ms"], HOLD))
+        .hold(shell.command("k", &["--lease=600ms"], &with_a_child()))
         .await;
     eventually("an operator takes the key", async || {
         let mut resolve = shell.onceward("resolve", "k");
@@ -224,6 +336,7 @@ async fn a_lost_lease_stops_the_command() {
     .await;
     let lost = end(holder).await;
     assert!(lost.0 == 75 && lost.2.contains("lease is lost"), "{lost:?}");
+    eventually("its child has ended", async || shell.has_ended("child")).await;
 }
 
 #[tokio::test]
@@ -254,14 +367,14 @@ async fn output_that_was_not_stored_never_replays_as_empty() {
 }
 
 #[tokio::test]
-async fn a_daemon_or_a_full_disk_does_not_lose_the_result() {
+async fn a_full_disk_does_not_lose_the_result() {
     let shell = Shell::new().await;
-    let script = format!("({HOLD}) & echo started");
-    let mut command = shell.command("k", &[], &script);
+    let script = "echo started";
+    let mut command = shell.command("k", &[], script);
     let full = command.stdout(std::fs::File::create("/dev/full").unwrap());
     assert_eq!(end(full.spawn().unwrap()).await.0, 74);
     assert_eq!(
-        shell.run("k", &[], &script).await,
+        shell.run("k", &[], script).await,
         (0, "started\n".into(), String::new())
     );
 }

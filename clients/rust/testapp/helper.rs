@@ -47,6 +47,7 @@ struct Call {
 }
 
 async fn steps(
+    client: &Client,
     key: &str,
     phase: &str,
     attempt: Attempt,
@@ -73,6 +74,10 @@ async fn steps(
             )),
             "retryable" => Err(Failure::retryable("busy")),
             "listed" => Err(Listed.into()),
+            "nested" => {
+                let busy = async |_| Err(Failure::retryable("busy"));
+                Ok(Some(client.job("nested", key).run(busy).await?.value))
+            }
             "checkpoint" => {
                 attempt.checkpoint(text("data")).await?;
                 continue;
@@ -91,7 +96,7 @@ async fn steps(
 }
 
 async fn perform(client: Client, call: Call) -> Result<Done<Returned>, Error> {
-    let (key, cancel) = (&call.key, &Notify::new());
+    let (client, key, cancel) = (&client, &call.key, &Notify::new());
     let mut job =
         (client.job(call.operation, key).tenant(call.tenant)).retry_if(|e| e.is::<Listed>());
     if let Some(payload) = &call.payload {
@@ -107,13 +112,13 @@ async fn perform(client: Client, call: Call) -> Result<Done<Returned>, Error> {
         job = job.retention(Duration::from_millis(retention));
     }
     if call.recover {
-        job = job.recover(|attempt| steps(key, "recover", attempt, cancel));
+        job = job.recover(|attempt| steps(client, key, "recover", attempt, cancel));
     }
     if call.rerun {
         job = job.rerun();
     }
     let work = async |attempt| {
-        Ok(steps(key, "work", attempt, cancel)
+        Ok(steps(client, key, "work", attempt, cancel)
             .await?
             .ok_or("no value")?)
     };

@@ -1,17 +1,23 @@
 //! Watches a running command: copies its output, passes on signals, and stops it if the lease is lost.
 
-use std::{io, os::unix::process::ExitStatusExt, pin::pin, time::Duration};
+use std::{fs::File, io, os::unix::process::ExitStatusExt, time::Duration};
 
 use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
+    sys::{
+        signal::{
+            Signal::{self, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2},
+            kill, killpg,
+        },
+        wait::{WaitPidFlag, waitpid},
+    },
+    unistd::{Pid, getpgrp, tcgetpgrp},
 };
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
-    process::Child,
+    process::{Child, Command},
     task::spawn_blocking,
-    time::{Instant, sleep},
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -21,12 +27,10 @@ use super::{
 };
 use crate::client::Attempt;
 
-/// A daemon that the command started may keep the pipes open. After the command's exit they get
-/// this much time and this many bytes, which is more than a pipe holds.
-const LINGER: Duration = Duration::from_secs(1);
-const LINGER_BYTES: usize = 2 << 20;
-
 const TIME_TO_STOP: Duration = Duration::from_secs(10);
+
+/// For the last words of a command that was stopped. Whoever reads them may have stalled.
+const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Ended {
     pub exit_code: u8,
@@ -36,74 +40,135 @@ pub struct Ended {
     pub printed: io::Result<()>,
 }
 
-pub async fn watch(
-    mut child: Child,
-    attempt: &Attempt,
-    signals: &mut Signals,
-) -> io::Result<Ended> {
-    let (transcript, exited) = (Mutex::new(Transcript::default()), CancellationToken::new());
-    let stdout = copy(child.stdout.take(), Stream::Stdout, &transcript, &exited);
-    let stderr = copy(child.stderr.take(), Stream::Stderr, &transcript, &exited);
-    let copying = async {
-        let (stdout, stderr) = tokio::join!(stdout, stderr);
-        stdout.and(stderr)
-    };
-    let mut copying = pin!(futures_util::future::maybe_done(copying));
-    let ended = tokio::select! {
-        ended = supervise(&mut child, attempt, signals) => ended,
-        never = async { copying.as_mut().await; std::future::pending().await } => never,
-    };
-    let (exit_code, signal) = ended?;
-    exited.cancel();
-    tokio::select! {
-        biased;
-        () = copying.as_mut() => {}
-        // Whoever reads our output may have stalled.
-        _ = signals.next() => transcript.lock().incomplete = true,
-    }
-    Ok(Ended {
-        exit_code,
-        signal,
-        transcript: std::mem::take(&mut transcript.lock()),
-        printed: copying
-            .take_output()
-            .unwrap_or(Err(io::ErrorKind::Interrupted.into())),
-    })
+pub struct Running {
+    child: Child,
+    reach: Reach,
 }
 
-async fn supervise(
-    child: &mut Child,
-    attempt: &Attempt,
-    signals: &mut Signals,
-) -> io::Result<(u8, Option<i32>)> {
-    // The id is the child's until `wait` has returned.
-    let pid = Pid::from_raw(child.id().expect("the child is not reaped yet") as i32);
-    let mut stop_if_lost = pin!(async {
-        attempt.lost().await;
-        kill(pid, Signal::SIGTERM).ok();
-        sleep(TIME_TO_STOP).await;
-        kill(pid, Signal::SIGKILL).ok();
-        std::future::pending().await
-    });
-    let mut interrupted = None;
-    let status = loop {
-        tokio::select! {
-            // Ctrl-C reaches the command too, and must be noticed before its exit is.
-            biased;
-            signal = signals.next() => {
-                interrupted = interrupted.or(signals::interrupts(signal).then_some(signal as i32));
-                kill(pid, signal).ok();
-            }
-            status = child.wait() => break status?,
-            () = &mut stop_if_lost => {}
+enum Reach {
+    /// The command leads a process group, so signals reach its children too.
+    Group(Pid),
+    /// It stays in our group, because another could not read from the terminal.
+    Terminal(File),
+}
+
+impl Running {
+    pub fn start(mut command: Command) -> io::Result<Self> {
+        let terminal = File::open("/dev/tty").ok();
+        if terminal.is_none() {
+            command.process_group(0);
         }
-    };
-    let signal = status.signal().or(interrupted);
-    let exit_code = match (status.code(), signal) {
-        (None | Some(0), Some(signal)) => signals::exit_code(signal),
-        (code, _) => code.unwrap_or(1) as u8,
-    };
-    Ok((exit_code, signal))
+        let child = command.spawn()?;
+        let leader = pid(&child).expect("the child is not reaped yet");
+        let reach = terminal.map_or(Reach::Group(leader), Reach::Terminal);
+        Ok(Self { child, reach })
+    }
+
+    pub async fn watch(mut self, attempt: &Attempt, signals: &mut Signals) -> io::Result<Ended> {
+        let (transcript, copied) = (Mutex::new(Transcript::default()), CancellationToken::new());
+        let stdout = copy(self.child.stdout.take(), Stream::Stdout, &transcript);
+        let stderr = copy(self.child.stderr.take(), Stream::Stderr, &transcript);
+        let mut printed = Err(io::ErrorKind::Interrupted.into());
+        let copying = async {
+            let (stdout, stderr) = tokio::join!(stdout, stderr);
+            printed = stdout.and(stderr);
+            copied.cancel();
+            std::future::pending().await
+        };
+        let (exit_code, signal) = tokio::select! {
+            ended = self.supervise(attempt, signals, &copied) => ended?,
+            never = copying => never,
+        };
+        let mut transcript = transcript.into_inner();
+        transcript.incomplete |= !copied.is_cancelled();
+        Ok(Ended {
+            exit_code,
+            signal,
+            transcript,
+            printed,
+        })
+    }
+
+    /// The command has ended once it has exited and its background work has closed the pipes.
+    async fn supervise(
+        &mut self,
+        attempt: &Attempt,
+        signals: &mut Signals,
+        copied: &CancellationToken,
+    ) -> io::Result<(u8, Option<i32>)> {
+        let mut interrupted = None;
+        let cut_short = loop {
+            tokio::select! {
+                // Ctrl-C reaches the command too, and must be noticed before its exit is.
+                biased;
+                signal = signals.next() => {
+                    let exited = self.child.try_wait()?.is_some();
+                    if !self.came_from_terminal(signal) {
+                        self.send(signal);
+                    }
+                    if signals::interrupts(signal) {
+                        interrupted.get_or_insert(signal);
+                        if exited {
+                            break true;
+                        }
+                    }
+                }
+                (status, ()) = async { tokio::join!(self.child.wait(), copied.cancelled()) } => {
+                    break interrupted.is_some() || status?.signal().is_some();
+                }
+                () = attempt.lost() => break true,
+            }
+        };
+        if cut_short {
+            if interrupted != Some(SIGTERM) {
+                self.send(SIGTERM);
+            }
+            tokio::select! {
+                () = self.gone() => {}
+                _ = timeout(TIME_TO_STOP, signals.interrupt()) => self.send(SIGKILL),
+            }
+            timeout(LINGER, copied.cancelled()).await.ok();
+        }
+        let status = self.child.wait().await?;
+        let asked = interrupted.or(cut_short.then_some(SIGTERM));
+        let signal = status.signal().or(asked.map(|signal| signal as i32));
+        let exit_code = match (status.code(), signal) {
+            (None | Some(0), Some(signal)) => signals::exit_code(signal),
+            (code, _) => code.unwrap_or(1) as u8,
+        };
+        Ok((exit_code, signal))
+    }
+
+    /// A terminal sends these to its whole foreground group.
+    fn came_from_terminal(&self, signal: Signal) -> bool {
+        matches!(signal, SIGINT | SIGQUIT)
+            && matches!(&self.reach, Reach::Terminal(tty) if tcgetpgrp(tty) == Ok(getpgrp()))
+    }
+
+    fn send(&self, signal: Signal) {
+        match self.reach {
+            // A user's signal would kill the children that don't expect it.
+            Reach::Group(group) if !matches!(signal, SIGUSR1 | SIGUSR2) => {
+                killpg(group, signal).ok()
+            }
+            _ => pid(&self.child).and_then(|pid| kill(pid, signal).ok()),
+        };
+    }
+
+    async fn gone(&mut self) {
+        self.child.wait().await.ok();
+        while let Reach::Group(group) = self.reach
+            && killpg(group, None).is_ok()
+        {
+            // As a container's first process, we inherit the orphans.
+            waitpid(Pid::from_raw(-group.as_raw()), Some(WaitPidFlag::WNOHANG)).ok();
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+}
+
+fn pid(child: &Child) -> Option<Pid> {
+    child.id().map(|id| Pid::from_raw(id as i32))
 }
 
 /// Reads on after an error in printing, so that the command isn't disturbed.
@@ -111,30 +176,19 @@ async fn copy(
     pipe: Option<impl AsyncRead + Unpin>,
     stream: Stream,
     transcript: &Mutex<Transcript>,
-    exited: &CancellationToken,
 ) -> io::Result<()> {
     let Some(mut pipe) = pipe else {
         return Ok(());
     };
-    let (mut time_left, mut bytes_left) = (LINGER, LINGER_BYTES);
     let (mut buffer, mut printed) = (vec![0; 64 << 10], Ok(()));
-    while bytes_left > 0 {
-        let (lingering, started) = (exited.is_cancelled(), Instant::now());
-        let length = tokio::select! {
-            biased;
-            read = pipe.read(&mut buffer) => read.inspect_err(|_| transcript.lock().incomplete = true)?,
-            () = async { exited.cancelled().await; sleep(time_left).await } => 0,
-        };
+    loop {
+        let read = pipe.read(&mut buffer).await;
+        let length = read.inspect_err(|_| transcript.lock().incomplete = true)?;
         if length == 0 {
-            break;
-        }
-        if lingering {
-            time_left = time_left.saturating_sub(started.elapsed());
-            bytes_left = bytes_left.saturating_sub(length);
+            return printed;
         }
         let bytes = buffer[..length].to_vec();
         transcript.lock().add(stream, &bytes);
         printed = printed.and(spawn_blocking(move || stream.print(&bytes)).await?);
     }
-    printed
 }

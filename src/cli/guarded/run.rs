@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     fmt::Display,
+    future::ready,
     io::{self, IsTerminal},
     process::{ExitCode, Stdio},
     time::Duration,
@@ -10,13 +11,17 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::{builder::NonEmptyStringValueParser, value_parser};
-use tokio::{process::Command, task::spawn_blocking, time::timeout};
+use tokio::{
+    process::Command,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 
 use super::{
     Holding,
-    child::{self, Ended},
+    child::{Ended, Running},
     signals::{self, Signals},
-    transcript::{self, Stream},
+    transcript::{self, Stream, Transcript},
 };
 use crate::{
     cli::connect::Connection,
@@ -40,6 +45,9 @@ const NOT_FOUND: u8 = 127;
 /// How long to try to release a key that a Begin without a reply may have acquired.
 const TIME_TO_RELEASE: Duration = Duration::from_secs(3);
 
+/// How long a signal waits for a result that is on its way to the server.
+const TIME_TO_FINISH: Duration = Duration::from_secs(1);
+
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit codes: the command's own, or 69 service unavailable, 74 cannot print, \
@@ -55,7 +63,7 @@ pub struct Arguments {
     key: String,
 
     /// The end user or business that the key belongs to
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new(), value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     tenant: Option<String>,
 
     /// Replay even if the command or its arguments differ
@@ -97,21 +105,38 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let policy = arguments.holding.policy();
     let begun = tokio::select! {
         biased;
-        signal = signals.next() => Err(signals::exit_code(signal as i32)),
-        begun = client.claim(arguments.subject(), &policy) => begun.map_err(explain),
+        signal = signals.next() => Err(signal),
+        begun = client.claim(arguments.subject(), &policy) => Ok(begun),
     };
     let exit_code = match begun {
-        Ok(Begun::Acquired(claim)) => arguments.execute(claim, &client, &mut signals).await?,
-        Ok(Begun::Replay(stored)) => tokio::select! {
-            code = spawn_blocking(move || replay(stored, !arguments.no_store_output)) => code?,
-            signal = signals.next() => signals::exit_code(signal as i32),
-        },
-        Err(exit_code) => {
-            timeout(TIME_TO_RELEASE, client.settled()).await.ok();
-            exit_code
+        Ok(Ok(Begun::Acquired(claim))) => arguments.execute(claim, &client, &mut signals).await?,
+        Ok(Ok(Begun::Replay(stored))) => {
+            unless_interrupted(&mut signals, replay(stored, !arguments.no_store_output)).await
+        }
+        Ok(Err(error)) => unless_interrupted(&mut signals, give_up(&client, explain(error))).await,
+        Err(signal) => {
+            let exit_code = ready(signals::exit_code(signal as i32));
+            unless_interrupted(&mut signals, give_up(&client, exit_code)).await
         }
     };
     Ok(exit_code.into())
+}
+
+/// The last steps wait for the server and for our output's readers, and either may have stalled.
+async fn unless_interrupted(signals: &mut Signals, finish: impl Future<Output = u8>) -> u8 {
+    let interrupted = async {
+        let signal = signals.interrupt().await;
+        sleep(TIME_TO_FINISH).await;
+        signals::exit_code(signal as i32)
+    };
+    tokio::select! {
+        exit_code = finish => exit_code,
+        exit_code = interrupted => exit_code,
+    }
+}
+
+async fn give_up(client: &Client, exit_code: impl Future<Output = u8>) -> u8 {
+    tokio::join!(exit_code, timeout(TIME_TO_RELEASE, client.settled())).0
 }
 
 impl Arguments {
@@ -153,38 +178,61 @@ impl Arguments {
         signals: &mut Signals,
     ) -> Result<u8> {
         let attempt = claim.start_work()?;
-        let (ending, exit_code) = match self.process(&attempt).spawn() {
-            Ok(child) => self.judge(child::watch(child, &attempt, signals).await?),
+        let running = match Running::start(self.process(&attempt)) {
+            Ok(running) => running,
             Err(error) => {
-                say(format!("cannot start {:?}: {error}", self.command[0]));
-                let found = error.kind() != io::ErrorKind::NotFound;
+                claim.keep_doubt();
                 let ending = Ending::bare(Verdict::Released, "the command could not be started");
-                (ending, if found { CANNOT_EXECUTE } else { NOT_FOUND })
+                let finish = async {
+                    let said = say(format!("cannot start {:?}: {error}", self.command[0]));
+                    let found = error.kind() != io::ErrorKind::NotFound;
+                    let exit_code = if found { CANNOT_EXECUTE } else { NOT_FOUND };
+                    tokio::join!(self.record(claim, ending, client), said)
+                        .0
+                        .unwrap_or(exit_code)
+                };
+                return Ok(unless_interrupted(signals, finish).await);
             }
         };
-        let doubt = (ending.verdict == Verdict::Unclassified && !self.holding.rerun)
-            .then(|| ending.reason.clone());
-        match (claim.finish(ending).await, doubt) {
-            (Err(lost), _) => return Ok(explain(lost)),
-            (_, Some(reason)) => say(format!(
-                "the command ended with {reason}, so its key is in doubt"
-            )),
-            (Ok(false), None) => {
-                say("the server has not confirmed the result, so the key may be left in doubt")
-            }
-            (Ok(true), None) => {}
-        }
-        client.close().await;
-        Ok(exit_code)
-    }
-
-    fn judge(&self, ended: Ended) -> (Ending, u8) {
         let Ended {
             exit_code,
             signal,
             transcript,
             printed,
-        } = ended;
+        } = running.watch(&attempt, signals).await?;
+        let ending = self.judge(exit_code, signal, transcript);
+        let finish = async {
+            match self.record(claim, ending, client).await {
+                Some(lost) => lost,
+                None => after_printing(printed, exit_code).await,
+            }
+        };
+        Ok(unless_interrupted(signals, finish).await)
+    }
+
+    /// Gives an exit code if the lease was lost.
+    async fn record(&self, claim: Claim, ending: Ending, client: &Client) -> Option<u8> {
+        let doubt = (ending.verdict == Verdict::Unclassified && !self.holding.rerun)
+            .then(|| ending.reason.clone());
+        match (claim.finish(ending).await, doubt) {
+            (Err(lost), _) => return Some(explain(lost).await),
+            (_, Some(reason)) => {
+                say(format!(
+                    "the command ended with {reason}, so its key is in doubt"
+                ))
+                .await;
+            }
+            (Ok(false), None) => {
+                say("the server has not confirmed the result, so the key may be left in doubt")
+                    .await;
+            }
+            (Ok(true), None) => {}
+        }
+        client.close().await;
+        None
+    }
+
+    fn judge(&self, exit_code: u8, signal: Option<i32>, transcript: Transcript) -> Ending {
         let verdict = match exit_code {
             _ if signal.is_some() => Verdict::Unclassified,
             0 => Verdict::Completed,
@@ -197,18 +245,15 @@ impl Arguments {
         });
         let mut response = transcript.stored(exit_code);
         response.body_omitted |= self.no_store_output;
-        (
-            Ending {
-                verdict,
-                reason,
-                response,
-            },
-            after_printing(printed, exit_code),
-        )
+        Ending {
+            verdict,
+            reason,
+            response,
+        }
     }
 }
 
-fn replay(replay: Replay, with_output: bool) -> u8 {
+async fn replay(replay: Replay, with_output: bool) -> u8 {
     let completed = replay.state() == KeyState::Completed;
     let stored = replay.response.unwrap_or_default();
     // An operator's verdict may hold any status.
@@ -218,26 +263,27 @@ fn replay(replay: Replay, with_output: bool) -> u8 {
         u8::try_from(stored.status_code).unwrap_or(1).max(1)
     };
     if io::stderr().is_terminal() {
-        say("this key has run before; replaying");
+        say("this key has run before; replaying").await;
     }
     if !with_output {
         exit_code
     } else if stored.body_omitted {
         say(
             "the command has run, but its output was not stored; --no-store-output replays the exit code alone",
-        );
+        ).await;
         if completed { OUTPUT_OMITTED } else { exit_code }
     } else {
-        after_printing(transcript::replay(&stored), exit_code)
+        let printed = spawn_blocking(move || transcript::replay(&stored)).await;
+        after_printing(printed.unwrap_or_else(|panic| Err(panic.into())), exit_code).await
     }
 }
 
 /// Output that was lost must not pass for success.
-fn after_printing(printed: io::Result<()>, exit_code: u8) -> u8 {
+async fn after_printing(printed: io::Result<()>, exit_code: u8) -> u8 {
     let Err(error) = printed else {
         return exit_code;
     };
-    say(format!("cannot print the command's output: {error}"));
+    say(format!("cannot print the command's output: {error}")).await;
     if exit_code == 0 {
         CANNOT_PRINT
     } else {
@@ -245,7 +291,7 @@ fn after_printing(printed: io::Result<()>, exit_code: u8) -> u8 {
     }
 }
 
-fn explain(error: Error) -> u8 {
+async fn explain(error: Error) -> u8 {
     let (exit_code, message) = match error {
         Error::InProgress { .. } => (
             IN_PROGRESS,
@@ -276,12 +322,14 @@ fn explain(error: Error) -> u8 {
         }
         _ => (UNAVAILABLE, format!("the command was not run: {error}")),
     };
-    say(message);
+    say(message).await;
     exit_code
 }
 
-fn say(message: impl Display) {
-    Stream::Stderr
-        .print(format!("onceward: {message}\n").as_bytes())
+/// On another thread, so that a stalled reader keeps no signal from us.
+async fn say(message: impl Display) {
+    let line = format!("onceward: {message}\n");
+    spawn_blocking(move || Stream::Stderr.print(line.as_bytes()))
+        .await
         .ok();
 }

@@ -9,7 +9,7 @@ pub struct Signals(Vec<(Signal, unix::Signal)>);
 
 /// Whether the signal asks a command to leave its work unfinished.
 pub fn interrupts(signal: Signal) -> bool {
-    matches!(signal, SIGTERM | SIGINT | SIGQUIT)
+    matches!(signal, SIGTERM | SIGINT | SIGQUIT | SIGHUP)
 }
 
 /// What a shell reports for a process that the signal ended.
@@ -38,6 +38,16 @@ impl Signals {
             came.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+
+    /// The next signal that [`interrupts`].
+    pub async fn interrupt(&mut self) -> Signal {
+        loop {
+            let signal = self.next().await;
+            if interrupts(signal) {
+                return signal;
+            }
+        }
     }
 }
 

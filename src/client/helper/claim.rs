@@ -174,6 +174,11 @@ impl Claim {
         Ok(self.start())
     }
 
+    /// The work could not be started after all, so a release leaves an earlier doubt standing.
+    pub fn keep_doubt(&mut self) {
+        self.report.doubt_cleared = false;
+    }
+
     fn start(&mut self) -> Attempt {
         self.owe(Ending::bare(Verdict::Unclassified, "cancelled, or a panic"));
         self.attempt.clone()

@@ -38,7 +38,7 @@ where
     let client = route.client.traced(trace);
     let mut claim = match client.claim(subject, &route.policy).await? {
         Begun::Acquired(claim) => claim,
-        Begun::Replay(replay) => return Ok(response::replay(replay)),
+        Begun::Replay(replay) => return Ok(response::replay(replay, share)),
     };
     // What is stored must suit any later caller.
     let identity = HeaderValue::from_static("identity");
@@ -54,11 +54,10 @@ where
             handler,
         );
         match AssertUnwindSafe(running).catch_unwind().await {
-            Ok(Ok(response)) => holding::settle(claim, response, caller).await,
+            Ok(Ok(response)) => holding::settle(claim, response, caller, share).await,
             Ok(Err(lost)) => drop(caller.send(Err(lost.into()))),
             Err(_) => drop(caller.send(Err(holding::broke(claim, "the handler panicked").await))),
         }
-        drop(share);
     };
     let work = opentelemetry::context::FutureExt::with_current_context(work);
     tokio::spawn(work.in_current_span());

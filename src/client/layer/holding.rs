@@ -8,7 +8,7 @@ use futures_util::{FutureExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{OwnedSemaphorePermit, mpsc, oneshot},
     time::timeout,
 };
 
@@ -31,10 +31,19 @@ pub async fn broke(claim: Claim, reason: &str) -> Problem {
     finished.map_or_else(Problem::from, |_| Problem::OUTCOME_UNKNOWN)
 }
 
-pub async fn settle(claim: Claim, response: Response, caller: Caller) {
+pub async fn settle(
+    mut claim: Claim,
+    response: Response,
+    caller: Caller,
+    share: OwnedSemaphorePermit,
+) {
     let (mut parts, mut body) = response.into_parts();
     let status = parts.status.as_u16();
     let mut ending = Ending::bare(response::take_verdict(&mut parts), format!("HTTP {status}"));
+    // A problem of our own that releases the key says that nothing ran.
+    if ending.verdict == Verdict::Released && parts.extensions.get::<Problem>().is_some() {
+        claim.keep_doubt();
+    }
     let (mut held, mut trailers) = (Vec::new(), None);
     loop {
         match next_frame(&mut body)
@@ -55,6 +64,7 @@ pub async fn settle(claim: Claim, response: Response, caller: Caller) {
     }
     let held = Bytes::from(held);
     ending.response = response::stored(&parts, held.clone());
+    let held = response::counted(held, share);
     let body = match trailers {
         Some(trailers) => Body::new(Full::new(held).with_trailers(ready(Some(Ok(trailers))))),
         None => Body::from(held),

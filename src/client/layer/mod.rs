@@ -105,7 +105,8 @@ impl IdempotencyLayer {
     }
 
     /// The limit on all keyed requests under way, each counted as its body and 64 KiB. Past it,
-    /// the answer is 503. 256 MiB by default, shared with this layer's clones.
+    /// the answer is 503. A request counts until its response is sent.
+    /// 256 MiB by default, shared with this layer's clones.
     pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
         self.buffer = Arc::new(Semaphore::new(bytes.min(Semaphore::MAX_PERMITS)));
         self
@@ -155,7 +156,9 @@ impl IdempotencyLayer {
     }
 
     fn guards(&self, request: &Parts) -> bool {
-        self.methods.contains(&request.method)
+        // Many frameworks route `post` as POST.
+        let method = request.method.as_str();
+        (self.methods.iter()).any(|guarded| guarded.as_str().eq_ignore_ascii_case(method))
             && (request.headers.contains_key(&self.key_header) || (self.is_required)(request))
     }
 }

@@ -3,6 +3,7 @@
 use axum::{body::Body, response::Response};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, response::Parts};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::Problem;
 use crate::{
@@ -86,7 +87,24 @@ pub fn stored(response: &Parts, body: Bytes) -> StoredResponse {
     }
 }
 
-pub fn replay(replay: Replay) -> Response {
+/// Keeps a request's share of the buffer until the last of these bytes is sent or dropped.
+pub fn counted(body: Bytes, share: OwnedSemaphorePermit) -> Bytes {
+    struct Counted {
+        body: Bytes,
+        _share: OwnedSemaphorePermit,
+    }
+    impl AsRef<[u8]> for Counted {
+        fn as_ref(&self) -> &[u8] {
+            &self.body
+        }
+    }
+    Bytes::from_owner(Counted {
+        body,
+        _share: share,
+    })
+}
+
+pub fn replay(replay: Replay, share: OwnedSemaphorePermit) -> Response {
     // An operator's verdict needs no status.
     let fallback = match replay.state() {
         KeyState::Completed => StatusCode::OK,
@@ -102,7 +120,7 @@ pub fn replay(replay: Replay) -> Response {
     } else {
         let mut headers = HeaderMap::new();
         headers.extend(stored.headers.iter().filter_map(header_line));
-        let mut response = Response::new(Body::from(stored.body));
+        let mut response = Response::new(Body::from(counted(stored.body, share)));
         *response.status_mut() = status;
         let lines = kept(&headers).map(|(name, value)| (name.clone(), value.clone()));
         response.headers_mut().extend(lines);
