@@ -1,6 +1,8 @@
 //! Records what callers asked and were told, and checks it against a model of the guarantees.
 //! The simulation and the fault suite share this.
 
+mod call;
+mod checker;
 mod model;
 pub mod workload;
 
@@ -8,7 +10,7 @@ use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
 use tokio::time::Instant;
 
-pub use self::model::{Call, Input, Kind, Output, Phase};
+pub use self::call::{Call, Input, Kind, Output, Phase};
 
 /// Set to run the long modes: how many faults to inject, or seeds to simulate.
 pub fn scale(variable: &str, quick: u64) -> u64 {
@@ -80,7 +82,7 @@ impl History {
         let calls = self.calls.lock().unwrap();
         let (key, calls) = calls
             .iter()
-            .find(|(_, calls)| !model::is_linearizable(calls))?;
+            .find(|(_, calls)| !checker::is_linearizable(calls))?;
         let lines = calls.iter().map(|call| format!("{call:?}\n"));
         Some(format!(
             "key {key} is not linearizable:\n{}",

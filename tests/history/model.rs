@@ -2,113 +2,13 @@
 //!
 //! Clocks and lost replies leave the truth uncertain, so a state is a set of possible worlds.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use porcupine_rs::{Model, Operation, check_operations};
+use super::call::{Input, Kind, Output, Phase};
 
 /// The stated clock error, in microseconds like every time here.
 const CLOCK_ERROR: i64 = 250_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Phase {
-    Running,
-    InDoubt,
-    Released,
-    Completed(u32),
-    Failed(u32),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Kind {
-    Complete(u32),
-    Permanent(u32),
-    InDoubt,
-    Retryable { doubt_cleared: bool },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Input {
-    Begin {
-        attempt: u64,
-        request: Option<u8>,
-        lease: i64,
-        retention: i64,
-        take_over: bool,
-        wait: i64,
-    },
-    End {
-        attempt: u64,
-        kind: Kind,
-    },
-    /// The checkpoint is the attempt and the sequence.
-    Extend {
-        attempt: u64,
-        lease: i64,
-        sequence: u64,
-    },
-    Lookup,
-    Resolve {
-        version: i64,
-        phase: Phase,
-    },
-    Forget {
-        force: bool,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Output {
-    Acquired {
-        number: u32,
-        recovering: bool,
-        checkpoint: Option<(u64, u64)>,
-        fencing_token: i64,
-    },
-    Replay(Phase),
-    Conflict,
-    InProgress,
-    InDoubt {
-        number: u32,
-    },
-    Done,
-    Found {
-        phase: Phase,
-        number: u32,
-        version: i64,
-    },
-    Absent,
-    Refused(String),
-    Overloaded,
-    /// It may take effect, at any time until `answered`.
-    Unknown,
-}
-
-impl Output {
-    pub fn kind(&self) -> String {
-        match self {
-            Self::Acquired {
-                recovering: true, ..
-            } => "Takeover".to_owned(),
-            Self::Refused(reason) => reason.clone(),
-            other => format!("{other:?}")
-                .split([' ', '('])
-                .next()
-                .unwrap()
-                .to_owned(),
-        }
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Call {
-    pub input: Input,
-    pub output: Output,
-    pub sent: i64,
-    pub answered: i64,
-}
-
 /// The earliest and the latest that a moment can be.
-type Span = (i64, i64);
+pub type Span = (i64, i64);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Entry {
@@ -126,7 +26,7 @@ struct Entry {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct World {
+pub struct World {
     entry: Option<Entry>,
     highest_token: i64,
     highest_version: i64,
@@ -305,7 +205,7 @@ fn rule(live: Option<(&Entry, Phase)>, input: Input, now: Span) -> (Option<Entry
 
 impl World {
     /// Each way in which the call can go.
-    fn after(&self, input: Input, sent: i64, answered: i64) -> Vec<(World, Output)> {
+    pub fn after(&self, input: Input, sent: i64, answered: i64) -> Vec<(World, Output)> {
         let now = (sent - CLOCK_ERROR, answered + CLOCK_ERROR);
         let mut views = Vec::new();
         match &self.entry {
@@ -335,8 +235,20 @@ impl World {
         views.into_iter().map(outcome).collect()
     }
 
+    /// This world after a write that changes nothing but a final record's version.
+    pub fn touched(&self) -> Option<World> {
+        let entry = self.entry.clone().filter(Entry::is_final)?;
+        Some(World {
+            entry: Some(Entry {
+                version: None,
+                ..entry
+            }),
+            ..*self
+        })
+    }
+
     /// This world once the caller has been told `actual`, if that can happen in it.
-    fn told(mut self, mut expected: Output, actual: &Output) -> Option<World> {
+    pub fn told(mut self, mut expected: Output, actual: &Output) -> Option<World> {
         // A value that nobody has seen yet must be higher than all before it.
         let learn = |known: &mut Option<i64>, highest: &mut i64, told: i64| {
             let fits = known.map_or(told > *highest, |known| known == told);
@@ -361,198 +273,4 @@ impl World {
         }
         (expected == *actual).then_some(self)
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct State {
-    worlds: BTreeSet<World>,
-    /// Calls whose outcome nobody learned, and when each may take effect.
-    loose: BTreeMap<Input, Span>,
-    /// Until then, a Forget may change a final record's version without removing it yet.
-    forgetting_until: i64,
-}
-
-#[derive(Clone)]
-enum Step {
-    Call(Call),
-    ForgetBegan { until: i64 },
-}
-
-impl std::fmt::Debug for Step {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("a step")
-    }
-}
-
-#[derive(Clone)]
-struct OneKey;
-
-impl State {
-    /// Every world that the loose calls can have led to by now.
-    fn reachable(&self) -> BTreeSet<World> {
-        let mut worlds = self.worlds.clone();
-        let mut unexplored: Vec<_> = worlds.iter().cloned().collect();
-        while let Some(world) = unexplored.pop() {
-            let outcomes = self
-                .loose
-                .iter()
-                .flat_map(|(&input, &(from, to))| world.after(input, from, to));
-            let mut next: Vec<_> = outcomes.map(|(world, _)| world).collect();
-            if let Some(entry) = world
-                .entry
-                .clone()
-                .filter(|e| e.is_final() && self.forgetting_until > 0)
-            {
-                next.push(World {
-                    entry: Some(Entry {
-                        version: None,
-                        ..entry
-                    }),
-                    ..world
-                });
-            }
-            unexplored.extend(next.into_iter().filter(|next| worlds.insert(next.clone())));
-        }
-        worlds
-    }
-}
-
-impl Model for OneKey {
-    type State = State;
-    type Op = Step;
-    type Metadata = ();
-
-    fn init() -> State {
-        State {
-            worlds: [World::default()].into(),
-            loose: BTreeMap::new(),
-            forgetting_until: 0,
-        }
-    }
-
-    fn step(state: &State, step: &Step) -> (bool, State) {
-        let mut next = state.clone();
-        match step {
-            Step::ForgetBegan { until } => {
-                next.forgetting_until = state.forgetting_until.max(*until)
-            }
-            Step::Call(call) if call.output == Output::Unknown => {
-                let span = next
-                    .loose
-                    .entry(call.input)
-                    .or_insert((call.sent, call.answered));
-                *span = (span.0.min(call.sent), span.1.max(call.answered));
-            }
-            Step::Call(call) => {
-                let worlds = state.reachable();
-                let outcomes = worlds
-                    .iter()
-                    .flat_map(|w| w.after(call.input, call.sent, call.answered));
-                next.worlds = outcomes
-                    .filter_map(|(w, output)| w.told(output, &call.output))
-                    .collect();
-                next.loose.retain(|_, span| span.1 >= call.sent);
-                if next.forgetting_until < call.sent {
-                    next.forgetting_until = 0;
-                }
-            }
-        }
-        (!next.worlds.is_empty(), next)
-    }
-}
-
-pub fn is_linearizable(calls: &[Call]) -> bool {
-    let operation = |call_time, return_time, op| Operation::<OneKey> {
-        client_id: None,
-        call_time,
-        return_time,
-        op,
-        metadata: None,
-    };
-    let mut history = Vec::new();
-    for call in calls {
-        if let Input::Forget { .. } = call.input {
-            history.push(operation(
-                call.sent,
-                call.sent,
-                Step::ForgetBegan {
-                    until: call.answered,
-                },
-            ));
-        }
-        match (&call.output, call.input) {
-            (Output::Overloaded, _) | (Output::Unknown, Input::Lookup) => {}
-            (Output::Unknown, _) => {
-                history.push(operation(call.sent, call.sent, Step::Call(call.clone())))
-            }
-            _ => history.push(operation(
-                call.sent,
-                call.answered,
-                Step::Call(call.clone()),
-            )),
-        }
-    }
-    check_operations(&history)
-}
-
-#[test]
-fn the_model_rejects_what_the_promise_rules_out() {
-    let begin = |attempt, take_over| Input::Begin {
-        attempt,
-        request: None,
-        lease: 1_000_000,
-        retention: 60_000_000,
-        take_over,
-        wait: 0,
-    };
-    let acquired = |number, fencing_token, recovering| Output::Acquired {
-        number,
-        recovering,
-        checkpoint: None,
-        fencing_token,
-    };
-    let complete = |response| Input::End {
-        attempt: 1,
-        kind: Kind::Complete(response),
-    };
-    // One call a second, after a first Begin.
-    let allows = |steps: &[(Input, Output)]| {
-        let steps = [(begin(1, false), acquired(1, 10, false))]
-            .into_iter()
-            .chain(steps.iter().cloned());
-        let calls = (0..).zip(steps).map(|(second, (input, output))| Call {
-            input,
-            output,
-            sent: second * 1_000_000,
-            answered: second * 1_000_000 + 1000,
-        });
-        is_linearizable(&calls.collect::<Vec<_>>())
-    };
-    let replay = |response| (begin(2, false), Output::Replay(Phase::Completed(response)));
-    assert!(allows(&[(complete(7), Output::Done), replay(7)]));
-    assert!(allows(&[(complete(7), Output::Unknown), replay(7)]));
-    assert!(allows(&[(begin(2, true), acquired(2, 11, true))]));
-
-    assert!(
-        !allows(&[(begin(2, false), acquired(2, 11, false))]),
-        "acquired twice"
-    );
-    assert!(
-        !allows(&[(begin(2, true), acquired(2, 10, true))]),
-        "a repeated fencing token"
-    );
-    assert!(
-        !allows(&[(complete(7), Output::Done), (complete(8), Output::Done)]),
-        "two responses"
-    );
-    assert!(
-        !allows(&[(complete(7), Output::Unknown), replay(8)]),
-        "an invented response"
-    );
-    let doubt = (begin(2, false), Output::InDoubt { number: 1 });
-    assert!(
-        !allows(&[(complete(7), Output::Done), doubt]),
-        "a lost write"
-    );
-    assert!(!allows(&[(Input::Lookup, Output::Absent)]), "a lost key");
 }

@@ -1,0 +1,192 @@
+//! Looks for an order of one key's calls that the model allows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use porcupine_rs::{Model, Operation, check_operations};
+
+use super::{
+    call::{Call, Input, Kind, Output, Phase},
+    model::{Span, World},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct State {
+    worlds: BTreeSet<World>,
+    /// Calls whose outcome nobody learned, and when each may take effect.
+    loose: BTreeMap<Input, Span>,
+    /// Until then, a Forget may change a final record's version without removing it yet.
+    forgetting_until: i64,
+}
+
+#[derive(Clone)]
+enum Step {
+    Call(Call),
+    ForgetBegan { until: i64 },
+}
+
+impl std::fmt::Debug for Step {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("a step")
+    }
+}
+
+#[derive(Clone)]
+struct OneKey;
+
+impl State {
+    /// Every world that the loose calls can have led to by now.
+    fn reachable(&self) -> BTreeSet<World> {
+        let mut worlds = self.worlds.clone();
+        let mut unexplored: Vec<_> = worlds.iter().cloned().collect();
+        while let Some(world) = unexplored.pop() {
+            let outcomes = self
+                .loose
+                .iter()
+                .flat_map(|(&input, &(from, to))| world.after(input, from, to));
+            let mut next: Vec<_> = outcomes.map(|(world, _)| world).collect();
+            next.extend(world.touched().filter(|_| self.forgetting_until > 0));
+            unexplored.extend(next.into_iter().filter(|next| worlds.insert(next.clone())));
+        }
+        worlds
+    }
+}
+
+impl Model for OneKey {
+    type State = State;
+    type Op = Step;
+    type Metadata = ();
+
+    fn init() -> State {
+        State {
+            worlds: [World::default()].into(),
+            loose: BTreeMap::new(),
+            forgetting_until: 0,
+        }
+    }
+
+    fn step(state: &State, step: &Step) -> (bool, State) {
+        let mut next = state.clone();
+        match step {
+            Step::ForgetBegan { until } => {
+                next.forgetting_until = state.forgetting_until.max(*until)
+            }
+            Step::Call(call) if call.output == Output::Unknown => {
+                let span = next
+                    .loose
+                    .entry(call.input)
+                    .or_insert((call.sent, call.answered));
+                *span = (span.0.min(call.sent), span.1.max(call.answered));
+            }
+            Step::Call(call) => {
+                let worlds = state.reachable();
+                let outcomes = worlds
+                    .iter()
+                    .flat_map(|w| w.after(call.input, call.sent, call.answered));
+                next.worlds = outcomes
+                    .filter_map(|(w, output)| w.told(output, &call.output))
+                    .collect();
+                next.loose.retain(|_, span| span.1 >= call.sent);
+                if next.forgetting_until < call.sent {
+                    next.forgetting_until = 0;
+                }
+            }
+        }
+        (!next.worlds.is_empty(), next)
+    }
+}
+
+pub fn is_linearizable(calls: &[Call]) -> bool {
+    let operation = |call_time, return_time, op| Operation::<OneKey> {
+        client_id: None,
+        call_time,
+        return_time,
+        op,
+        metadata: None,
+    };
+    let mut history = Vec::new();
+    for call in calls {
+        if let Input::Forget { .. } = call.input {
+            history.push(operation(
+                call.sent,
+                call.sent,
+                Step::ForgetBegan {
+                    until: call.answered,
+                },
+            ));
+        }
+        match (&call.output, call.input) {
+            (Output::Overloaded, _) | (Output::Unknown, Input::Lookup) => {}
+            (Output::Unknown, _) => {
+                history.push(operation(call.sent, call.sent, Step::Call(call.clone())))
+            }
+            _ => history.push(operation(
+                call.sent,
+                call.answered,
+                Step::Call(call.clone()),
+            )),
+        }
+    }
+    check_operations(&history)
+}
+
+#[test]
+fn the_model_rejects_what_the_promise_rules_out() {
+    let begin = |attempt, take_over| Input::Begin {
+        attempt,
+        request: None,
+        lease: 1_000_000,
+        retention: 60_000_000,
+        take_over,
+        wait: 0,
+    };
+    let acquired = |number, fencing_token, recovering| Output::Acquired {
+        number,
+        recovering,
+        checkpoint: None,
+        fencing_token,
+    };
+    let complete = |response| Input::End {
+        attempt: 1,
+        kind: Kind::Complete(response),
+    };
+    // One call a second, after a first Begin.
+    let allows = |steps: &[(Input, Output)]| {
+        let steps = [(begin(1, false), acquired(1, 10, false))]
+            .into_iter()
+            .chain(steps.iter().cloned());
+        let calls = (0..).zip(steps).map(|(second, (input, output))| Call {
+            input,
+            output,
+            sent: second * 1_000_000,
+            answered: second * 1_000_000 + 1000,
+        });
+        is_linearizable(&calls.collect::<Vec<_>>())
+    };
+    let replay = |response| (begin(2, false), Output::Replay(Phase::Completed(response)));
+    assert!(allows(&[(complete(7), Output::Done), replay(7)]));
+    assert!(allows(&[(complete(7), Output::Unknown), replay(7)]));
+    assert!(allows(&[(begin(2, true), acquired(2, 11, true))]));
+
+    assert!(
+        !allows(&[(begin(2, false), acquired(2, 11, false))]),
+        "acquired twice"
+    );
+    assert!(
+        !allows(&[(begin(2, true), acquired(2, 10, true))]),
+        "a repeated fencing token"
+    );
+    assert!(
+        !allows(&[(complete(7), Output::Done), (complete(8), Output::Done)]),
+        "two responses"
+    );
+    assert!(
+        !allows(&[(complete(7), Output::Unknown), replay(8)]),
+        "an invented response"
+    );
+    let doubt = (begin(2, false), Output::InDoubt { number: 1 });
+    assert!(
+        !allows(&[(complete(7), Output::Done), doubt]),
+        "a lost write"
+    );
+    assert!(!allows(&[(Input::Lookup, Output::Absent)]), "a lost key");
+}
