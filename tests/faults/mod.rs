@@ -16,6 +16,7 @@ use self::clients::Clients;
 use crate::{
     history::{History, scale, workload::Workload},
     support::{
+        PATIENCE,
         api::TestKey,
         eventually,
         link::{Link, Mode},
@@ -74,7 +75,7 @@ pub fn addresses(replicas: &[Replica]) -> Vec<String> {
 pub async fn check_under_load(addresses: &[String], faults: impl Future<Output = ()>) {
     let clients = Clients::new(addresses);
     // A paused replica can carry out a call long after its caller gave up.
-    let history = History::new(Duration::from_secs(24 * 3600));
+    let history = History::new(PATIENCE);
     let callers = scale("ONCEWARD_TEST_CALLERS", 32);
     Workload::new(&clients, &history, callers, 200)
         .run(scale("ONCEWARD_TEST_FIRST_SEED", 0), faults)

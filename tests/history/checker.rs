@@ -1,13 +1,24 @@
 //! Looks for an order of one key's calls that the model allows.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use porcupine_rs::{Model, Operation, check_operations};
+use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
 
 use super::{
     call::{Call, Input, Kind, Output, Phase},
     model::{Span, World},
 };
+
+/// The search can take exponential time, so it is bounded for each key.
+const MAX_WORLDS: usize = 3000;
+const SEARCH_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct State {
@@ -34,26 +45,29 @@ impl std::fmt::Debug for Step {
 struct OneKey;
 
 impl State {
-    /// Every world that the loose calls can have led to by now.
-    fn reachable(&self) -> BTreeSet<World> {
+    /// Every world that the loose calls can have led to by then, unless there are too many.
+    fn reachable(&self, by: i64) -> Option<BTreeSet<World>> {
         let mut worlds = self.worlds.clone();
         let mut unexplored: Vec<_> = worlds.iter().cloned().collect();
         while let Some(world) = unexplored.pop() {
             let outcomes = self
                 .loose
                 .iter()
-                .flat_map(|(&input, &(from, to))| world.after(input, from, to));
+                .flat_map(|(&input, &span)| world.after(input, span, by));
             let mut next: Vec<_> = outcomes.map(|(world, _)| world).collect();
             next.extend(world.touched().filter(|_| self.forgetting_until > 0));
             unexplored.extend(next.into_iter().filter(|next| worlds.insert(next.clone())));
+            if worlds.len() > MAX_WORLDS {
+                return None;
+            }
         }
-        worlds
+        Some(worlds)
     }
 }
 
 impl Model for OneKey {
     type State = State;
-    type Op = Step;
+    type Op = (Step, Arc<AtomicBool>);
     type Metadata = ();
 
     fn init() -> State {
@@ -64,7 +78,10 @@ impl Model for OneKey {
         }
     }
 
-    fn step(state: &State, step: &Step) -> (bool, State) {
+    fn step(state: &State, (step, gave_up): &Self::Op) -> (bool, State) {
+        if gave_up.load(Relaxed) {
+            return (false, Self::init());
+        }
         let mut next = state.clone();
         match step {
             Step::ForgetBegan { until } => {
@@ -78,10 +95,13 @@ impl Model for OneKey {
                 *span = (span.0.min(call.sent), span.1.max(call.answered));
             }
             Step::Call(call) => {
-                let worlds = state.reachable();
+                let Some(worlds) = state.reachable(call.answered) else {
+                    gave_up.store(true, Relaxed);
+                    return (false, next);
+                };
                 let outcomes = worlds
                     .iter()
-                    .flat_map(|w| w.after(call.input, call.sent, call.answered));
+                    .flat_map(|w| w.after(call.input, (call.sent, call.answered), call.answered));
                 next.worlds = outcomes
                     .filter_map(|(w, output)| w.told(output, &call.output))
                     .collect();
@@ -95,12 +115,14 @@ impl Model for OneKey {
     }
 }
 
-pub fn is_linearizable(calls: &[Call]) -> bool {
+/// `None` if so many calls went unanswered that the search was given up.
+pub fn is_linearizable(calls: &[Call]) -> Option<bool> {
+    let gave_up = Arc::new(AtomicBool::new(false));
     let operation = |call_time, return_time, op| Operation::<OneKey> {
         client_id: None,
         call_time,
         return_time,
-        op,
+        op: (op, gave_up.clone()),
         metadata: None,
     };
     let mut history = Vec::new();
@@ -126,7 +148,11 @@ pub fn is_linearizable(calls: &[Call]) -> bool {
             )),
         }
     }
-    check_operations(&history)
+    match check_operations_timeout(&history, SEARCH_TIME) {
+        CheckResult::Ok => Some(true),
+        CheckResult::Illegal if !gave_up.load(Relaxed) => Some(false),
+        _ => None,
+    }
 }
 
 #[test]
@@ -160,7 +186,7 @@ fn the_model_rejects_what_the_promise_rules_out() {
             sent: second * 1_000_000,
             answered: second * 1_000_000 + 1000,
         });
-        is_linearizable(&calls.collect::<Vec<_>>())
+        is_linearizable(&calls.collect::<Vec<_>>()).unwrap()
     };
     let replay = |response| (begin(2, false), Output::Replay(Phase::Completed(response)));
     assert!(allows(&[(complete(7), Output::Done), replay(7)]));

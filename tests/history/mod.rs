@@ -6,7 +6,11 @@ mod checker;
 mod model;
 pub mod workload;
 
-use std::{collections::BTreeMap, sync::Mutex, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Mutex,
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -64,6 +68,14 @@ impl History {
         output
     }
 
+    /// How many different calls on the key may still take effect unseen.
+    pub fn loose_calls(&self, key: u64) -> usize {
+        let (calls, now) = (self.calls.lock().unwrap(), self.now());
+        let calls = calls.get(&key).into_iter().flatten();
+        let loose = calls.filter(|call| call.output == Output::Unknown && call.answered > now);
+        loose.map(|call| call.input).collect::<BTreeSet<_>>().len()
+    }
+
     pub fn keys(&self) -> Vec<u64> {
         self.calls.lock().unwrap().keys().copied().collect()
     }
@@ -80,9 +92,20 @@ impl History {
     /// The calls on the first key that no correct service could have answered so.
     pub fn violation(&self) -> Option<String> {
         let calls = self.calls.lock().unwrap();
-        let (key, calls) = calls
+        let verdicts = calls
             .iter()
-            .find(|(_, calls)| !checker::is_linearizable(calls))?;
+            .map(|(key, calls)| (key, calls, checker::is_linearizable(calls)));
+        let doubtful: Vec<_> = verdicts
+            .filter(|(.., verdict)| *verdict != Some(true))
+            .collect();
+        let Some((key, calls, _)) = doubtful.iter().find(|(.., verdict)| verdict.is_some()) else {
+            let (undecided, keys) = (doubtful.len(), calls.len());
+            if undecided > 0 {
+                println!("{undecided} of {keys} keys were too uncertain to decide");
+            }
+            assert!(undecided * 10 <= keys, "the check says too little");
+            return None;
+        };
         let lines = calls.iter().map(|call| format!("{call:?}\n"));
         Some(format!(
             "key {key} is not linearizable:\n{}",

@@ -2,6 +2,8 @@
 //!
 //! Clocks and lost replies leave the truth uncertain, so a state is a set of possible worlds.
 
+use std::collections::BTreeSet;
+
 use super::call::{Input, Kind, Output, Phase};
 
 /// The stated clock error, in microseconds like every time here.
@@ -14,6 +16,7 @@ pub type Span = (i64, i64);
 struct Entry {
     phase: Phase,
     request: Option<u8>,
+    /// The latest is last. The order of the others makes no difference to so few.
     attempts: Vec<u64>,
     recovering: bool,
     checkpoint: Option<(u64, u64)>,
@@ -101,7 +104,10 @@ fn rule(live: Option<(&Entry, Phase)>, input: Input, now: Span) -> (Option<Entry
             let start = |old: Option<&Entry>, recovering| Entry {
                 phase: Phase::Running,
                 request: old.map_or(request, |old| old.request),
-                attempts: [old.map_or(&[][..], |old| &old.attempts), &[attempt]].concat(),
+                attempts: BTreeSet::from_iter(old.iter().flat_map(|old| old.attempts.clone()))
+                    .into_iter()
+                    .chain([attempt])
+                    .collect(),
                 recovering,
                 checkpoint: old.and_then(|old| old.checkpoint),
                 retention,
@@ -118,13 +124,7 @@ fn rule(live: Option<(&Entry, Phase)>, input: Input, now: Span) -> (Option<Entry
                 (None, Output::Replay(seen))
             } else if entry.phase == Phase::Running && entry.is_held_by(attempt) {
                 entry.renewed(now, lease).acquired()
-            } else if entry
-                .attempts
-                .iter()
-                .rev()
-                .take(17)
-                .any(|&earlier| earlier == attempt)
-            {
+            } else if entry.attempts.contains(&attempt) {
                 refused("ATTEMPT_ENDED")
             } else if seen == Phase::Running {
                 (None, Output::InProgress)
@@ -204,8 +204,8 @@ fn rule(live: Option<(&Entry, Phase)>, input: Input, now: Span) -> (Option<Entry
 }
 
 impl World {
-    /// Each way in which the call can go.
-    pub fn after(&self, input: Input, sent: i64, answered: i64) -> Vec<(World, Output)> {
+    /// Each way in which the call can have gone by the time `by`.
+    pub fn after(&self, input: Input, (sent, answered): Span, by: i64) -> Vec<(World, Output)> {
         let now = (sent - CLOCK_ERROR, answered + CLOCK_ERROR);
         let mut views = Vec::new();
         match &self.entry {
@@ -215,7 +215,7 @@ impl World {
                 if now.0 < entry.due.1 {
                     views.push(Some((entry, entry.phase)));
                 }
-                if now.1 >= entry.due.0 {
+                if answered.min(by) + CLOCK_ERROR >= entry.due.0 {
                     views.push((entry.phase == Phase::Running).then_some((entry, Phase::InDoubt)));
                 }
             }

@@ -99,6 +99,10 @@ impl<'a, R: Replicas> Workload<'a, R> {
             self.callers / 4
         };
         let key = newest.saturating_sub(random.u64(..=reach));
+        // Each loose call multiplies what the checker must try.
+        if self.history.loose_calls(key) >= 3 {
+            return self.pause(random).await;
+        }
         let lease = random.i64(100_000..1_500_000);
         let begin = Input::Begin {
             attempt,
