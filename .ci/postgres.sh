@@ -43,7 +43,7 @@ need_pgbouncer() {
   [[ -x $ONCEWARD_TEST_PGBOUNCER ]] && return
   mkdir -p "$root"/apt/{lists/partial,none}
   (
-    cd "$root/apt"
+    cd "$root/apt" || exit
     apt-get update -qq
     # shellcheck disable=SC2016
     echo "deb $(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sort -u | sed -n 1p) trixie main" >sources.list
