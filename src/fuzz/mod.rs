@@ -1,6 +1,6 @@
 //! What must hold for any input to each parser. A check panics where it doesn't.
 //!
-//! The targets in `fuzz/` call these, and the test below runs them on those targets' seeds.
+//! The targets in `.fuzz/` call these, and the test below runs them on those targets' seeds.
 
 mod client;
 mod files;
@@ -20,7 +20,7 @@ fn leaks(said: &str, input: &[u8]) -> bool {
 fn every_check_holds_on_its_seeds() {
     use std::{fs, path::Path};
 
-    let fuzz = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz");
+    let fuzz = Path::new(env!("CARGO_MANIFEST_DIR")).join(".fuzz");
     for target in fs::read_dir(fuzz.join("fuzz_targets")).unwrap() {
         let target = target.unwrap().path();
         let name = target.file_stem().unwrap().to_str().unwrap();
