@@ -251,7 +251,8 @@ def test_every_pod_takes_the_optional_values(release, namespace):
         assert values["extraEnv"][0] in container["env"]
         assert values["extraVolumeMounts"][0] in container["volumeMounts"]
     assert selects({"team": "payments"}, release.workload()["spec"]["template"])
-    policy = namespace.one("networkpolicies")["spec"]
+    policy, migration_policy = (found["spec"] for found in namespace.all("networkpolicies"))
+    assert migration_policy["egress"] == policy["egress"]
     assert policy["policyTypes"] == ["Ingress", "Egress"]
     [[only_peer]] = [rule["from"] for rule in policy["ingress"]]
     assert only_peer["podSelector"]["matchLabels"]["app.kubernetes.io/component"] == "test"

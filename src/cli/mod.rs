@@ -71,6 +71,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Bench(_) => runtime::Builder::new_current_thread(),
         _ => runtime::Builder::new_multi_thread(),
     };
+    if let Command::Serve(arguments) = &command {
+        runtime.worker_threads(arguments.threads());
+    }
     let runtime = runtime.enable_all().build()?;
     let ran = runtime.block_on(async {
         match command {

@@ -16,8 +16,21 @@ pub struct Arguments {
     #[command(flatten)]
     config: Config,
 
+    /// Threads that serve calls [default: one fewer than the cores, and at least one]
+    #[arg(long, env = "ONCEWARD_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+
     #[command(flatten)]
     logging: Logging,
+}
+
+impl Arguments {
+    /// The spare core goes to SQLite or the kernel. On two cores, two threads also lose more to
+    /// each other's locks than they gain.
+    pub fn threads(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.map_or((cores - 1).max(1), usize::from)
+    }
 }
 
 #[derive(clap::Args)]
@@ -55,7 +68,11 @@ pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
-pub async fn run(Arguments { config, logging }: Arguments) -> Result<()> {
+pub async fn run(
+    Arguments {
+        config, logging, ..
+    }: Arguments,
+) -> Result<()> {
     logging.init();
     let mut shutdown = std::pin::pin!(shutdown_signal()?);
     let scheme = if config.tls_cert.is_some() {

@@ -154,7 +154,7 @@ async fn connections_leave_descriptors_for_the_probes() {
 #[tokio::test]
 async fn a_burst_of_small_calls_does_not_cost_the_connection() {
     let site = Site::new();
-    let node = Node::start(site.serve(&[]).env("TOKIO_WORKER_THREADS", "1")).await;
+    let node = Node::start(&mut site.serve(&["--threads", "1"])).await;
     let key = TestKey::named(&node.client(), "", "", "o", "k");
     key.lookup().await;
     // They pile up in the socket, and all arrive before any is read.
