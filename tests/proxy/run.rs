@@ -52,7 +52,9 @@ impl Shell {
     }
 
     fn program(&self, name: &str) -> Command {
-        let mut command = Command::new(name);
+        // A background job, or one under nohup, would pass on signals that are turned off.
+        let mut command = Command::new("env");
+        command.args(["--default-signal", name]);
         command.env_clear().stdin(Stdio::null()).kill_on_drop(true);
         command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command
