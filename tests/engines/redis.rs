@@ -91,7 +91,9 @@ async fn a_server_that_may_lose_keys_needs_the_flag() {
         let risk = node.metric("onceward_store_may_lose_writes", &["crash"]);
         assert_eq!(risk.await, 1.0);
     }
-    let cluster = Redis::running("--cluster-enabled yes").await;
+    // By default its second port is among those that the kernel hands out.
+    let options = format!("--cluster-enabled yes --cluster-port {}", spare_port());
+    let cluster = Redis::running(&options).await;
     assert_refused(&cluster.url(), "cluster").await;
 }
 
