@@ -50,6 +50,9 @@ struct Details {
     updated_at: i64,
     #[prost(bool, tag = "14")]
     forgetting: bool,
+    /// Means nothing.
+    #[prost(bytes = "vec", tag = "15")]
+    padding: Vec<u8>,
 }
 
 /// The columns of a row that change with a write.
@@ -67,6 +70,10 @@ pub fn state_code(state: State) -> i16 {
 }
 
 pub fn encode_details(record: &Record) -> Vec<u8> {
+    encode_padded_details(record, 0)
+}
+
+pub fn encode_padded_details(record: &Record, padding_bytes: usize) -> Vec<u8> {
     let micros = |duration| (Time(0) + duration).0;
     let attempt = &record.attempt;
     let ids = record.superseded.iter().chain([&attempt.id]);
@@ -88,6 +95,7 @@ pub fn encode_details(record: &Record) -> Vec<u8> {
         created_at: record.created_at.0,
         updated_at: record.updated_at.0,
         forgetting: record.forgetting,
+        padding: vec![0; padding_bytes],
     }
     .encode_to_vec()
 }

@@ -7,4 +7,4 @@ mod durability;
 mod finish;
 mod identity;
 mod replicas;
-mod store;
+pub mod store;

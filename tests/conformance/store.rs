@@ -25,14 +25,14 @@ on_every_engine!(
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-async fn open(engine: Engine) -> (Arc<dyn Store>, Database) {
+pub async fn open(engine: Engine) -> (Arc<dyn Store>, Database) {
     let database = Database::new(engine).await;
     let store = store::open(&database.url).unwrap();
     store.prepare(true).await.unwrap();
     (store, database)
 }
 
-fn keys(count: usize) -> Vec<Key> {
+pub fn keys(count: usize) -> Vec<Key> {
     let key = |n: usize| {
         Key::new(
             "n".into(),
@@ -47,7 +47,7 @@ fn keys(count: usize) -> Vec<Key> {
 }
 
 /// A record that expires in the far future.
-fn record(version: i64) -> Record {
+pub fn record(version: i64) -> Record {
     Record {
         version,
         state: State::Completed,
@@ -56,7 +56,7 @@ fn record(version: i64) -> Record {
     }
 }
 
-async fn write(
+pub async fn write(
     store: &dyn Store,
     keys: &[Key],
     expected_version: Option<i64>,
@@ -103,6 +103,13 @@ async fn a_write_needs_the_expected_version(engine: Engine) {
         write(&*store, &keys, Some(1), &record(2)).await,
         hashes(&keys[1..])
     );
+    for (key, expected) in [(0, None), (0, Some(1)), (2, Some(1))] {
+        let alone = &keys[key..=key];
+        assert_eq!(
+            write(&*store, alone, expected, &record(3)).await,
+            hashes(alone)
+        );
+    }
     let loaded = store.load(&hashes(&keys), 0).await.unwrap();
     assert_eq!(loaded.len(), 2);
     assert!(
@@ -114,16 +121,20 @@ async fn a_write_needs_the_expected_version(engine: Engine) {
 
 async fn a_late_write_is_refused(engine: Engine) {
     let (store, database) = open(engine).await;
-    let late = Write {
-        key: &keys(1)[0],
+    let (keys, record) = (keys(2), record(1));
+    let late = keys.iter().map(|key| Write {
+        key,
         expected_version: None,
-        record: &record(1),
-    };
+        record: &record,
+    });
+    let late: Vec<_> = late.collect();
     let deadline = store.now().await.unwrap() - Duration::from_millis(5);
-    assert!(matches!(
-        store.write(&[late], deadline).await,
-        Err(StoreError::Unavailable(_))
-    ));
+    for writes in [&late[..1], &late] {
+        assert!(matches!(
+            store.write(writes, deadline).await,
+            Err(StoreError::Unavailable(_))
+        ));
+    }
     assert_eq!(database.row_count().await, 0);
 }
 

@@ -1,6 +1,7 @@
-//! What is particular to MySQL, MariaDB and Redis.
+//! What is particular to each database server.
 
 mod mysql;
+mod postgres;
 mod redis;
 
 use std::{process::Stdio, time::Duration};

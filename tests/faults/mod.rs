@@ -3,7 +3,7 @@
 mod clients;
 mod full_disk;
 mod memory;
-mod postgres;
+pub mod postgres;
 mod rolling;
 
 use std::time::Duration;

@@ -3,17 +3,14 @@
 use std::{process::Stdio, time::Duration};
 
 use nix::sys::signal::Signal;
-use onceward::{
-    domain::Time,
-    proto::{KeyState, begin_response::Outcome},
-};
+use onceward::proto::{KeyState, begin_response::Outcome};
 use sqlx::{Connection, PgConnection};
 use tokio::time::sleep;
 
 use super::{Replica, addresses, check_under_load};
 use crate::support::{
     api::*,
-    database::{Database, Engine, server_url},
+    database::{Engine, server_url},
     eventually,
     link::Link,
     node::{Node, complaint, serve},
@@ -23,7 +20,7 @@ use crate::support::{
 const LOAD_TIME: Duration = Duration::from_secs(2);
 const MAY_LOSE: &str = "onceward_store_may_lose_writes";
 
-async fn holds(url: &str, condition: &'static str) -> bool {
+pub async fn holds(url: &str, condition: &'static str) -> bool {
     let mut db = PgConnection::connect(url).await.unwrap();
     sqlx::query_scalar(condition)
         .fetch_one(&mut db)
@@ -138,42 +135,6 @@ async fn pgbouncer_in_transaction_mode_works() {
         )
         .await
     );
-}
-
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn a_sweep_spares_a_key_that_is_being_acquired_again() {
-    let database = Database::new(Engine::Postgres).await;
-    let mut node = Node::on(&database.url).await;
-    TestKey::new(&node.client()).finish(body("")).await;
-    node.kill().await;
-
-    let mut claim = PgConnection::connect(&database.url).await.unwrap();
-    let blocker: i32 = sqlx::query_scalar("SELECT pg_backend_pid()")
-        .fetch_one(&mut claim)
-        .await
-        .unwrap();
-    sqlx::raw_sql("BEGIN; UPDATE onceward_keys SET state = 1")
-        .execute(&mut claim)
-        .await
-        .unwrap();
-    let store = onceward::store::open(&database.url).unwrap();
-    let commit_once_blocked = async {
-        let mut db = PgConnection::connect(&database.url).await.unwrap();
-        let blocked =
-            "SELECT count(*) > 0 FROM pg_stat_activity WHERE $1 = ANY (pg_blocking_pids(pid))";
-        let is_blocked = async || {
-            sqlx::query_scalar(blocked)
-                .bind(blocker)
-                .fetch_one(&mut db)
-                .await
-                .unwrap()
-        };
-        eventually("the sweep has picked the row", is_blocked).await;
-        sqlx::raw_sql("COMMIT").execute(&mut claim).await.unwrap();
-    };
-    let (swept, ()) = tokio::join!(store.sweep(Time(i64::MAX), 10), commit_once_blocked);
-    assert_eq!((swept.unwrap(), database.row_count().await), (0, 1));
 }
 
 #[tokio::test]

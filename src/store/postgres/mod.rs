@@ -1,18 +1,20 @@
 //! PostgreSQL, shared by any number of replicas. The hot statements are functions in the migrations.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+mod padding;
+mod write;
+
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 
 use async_trait::async_trait;
 use sqlx::{
     ConnectOptions, Connection, Postgres as Driver, Transaction,
-    postgres::{PgArguments, PgConnectOptions, PgConnection, PgSslMode},
-    query::QueryScalar,
+    postgres::{PgConnectOptions, PgConnection, PgSslMode},
 };
-use uuid::Uuid;
 
+use self::padding::Padding;
 use super::{
     Loaded, Page, Result, Risks, SMALL_RESPONSE_BYTES, Scan, Store, StoreError, Unfinished, Write,
-    connections::Connections, location, row, sql,
+    connections::Connections, location, sql,
 };
 use crate::domain::{KeyHash, Time};
 
@@ -33,12 +35,45 @@ const URL_PARAMETERS: [&str; 12] = [
     "options",
 ];
 
+/// The outer test spares a key that was acquired again meanwhile. `+ 0` keeps it off the expiry index.
+macro_rules! sweep_query {
+    ($column:literal, $locking:literal) => {
+        concat!(
+            "WITH swept AS (
+                DELETE FROM onceward_keys
+                WHERE state + 0 > 2 AND due_at < $2 AND ",
+            $column,
+            " = ANY (ARRAY(
+                    SELECT ",
+            $column,
+            " FROM onceward_keys
+                    WHERE state > 2 AND due_at >= $1 AND due_at < $2
+                    ORDER BY due_at LIMIT $3 ",
+            $locking,
+            "
+                ))
+                RETURNING due_at
+            )
+            SELECT count(*), max(due_at) FROM swept"
+        )
+    };
+}
+
+/// Spares a search of the primary key for each row, and waits for no write and no other sweeper.
+const SWEEP_BY_PLACE: &str = sweep_query!("ctid", "FOR UPDATE SKIP LOCKED");
+
+/// Citus can do neither. This locks rows in id order, as writes lock them.
+const SWEEP_BY_ID: &str = sweep_query!("id", "");
+
 pub struct Postgres {
     /// One for each writer, the clock and the waiters' poll, made as they are needed.
     calls: Connections<PgConnection>,
     /// Listing and sweeping can't take a connection from a call.
     chores: Connections<PgConnection>,
     has_citus: AtomicBool,
+    padding: Padding,
+    /// Where a sweep with more to do goes on. Until a vacuum, the index keeps what was swept.
+    swept_until: AtomicI64,
 }
 
 impl Postgres {
@@ -48,6 +83,8 @@ impl Postgres {
             calls: Connections::new(options.clone(), 128, classify),
             chores: Connections::new(options, 3, classify),
             has_citus: AtomicBool::new(false),
+            padding: Padding::default(),
+            swept_until: AtomicI64::new(i64::MIN),
         })
     }
 
@@ -59,27 +96,6 @@ impl Postgres {
         let migrated = migrator().run_direct(None, &mut *transaction, false).await;
         migrated.map_err(|error| sql::migration_error(error, classify))?;
         transaction.commit().await.map_err(classify)
-    }
-
-    /// If a worker fails between the two phases of a commit, Citus reports success, and the worker
-    /// shows its old rows until it is recovered. They stay locked, so any other version is proof.
-    async fn confirm_on_workers(&self, writes: &[Write<'_>], missed: &[KeyHash]) -> Result<()> {
-        let written: Vec<_> = (writes.iter())
-            .filter(|w| !missed.contains(&w.key.hash))
-            .collect();
-        let query = sqlx::query_as("SELECT id, version FROM onceward_keys WHERE id = ANY ($1)")
-            .bind(column(&written, |w| sql::id_of(w.key.hash)));
-        let shown = self.calls.run(|db, _| Box::pin(query.fetch_all(db))).await;
-        // Whatever went wrong, something was written.
-        let shown = shown.map_err(|error| StoreError::Unavailable(error.to_string()))?;
-        let shown: foldhash::HashMap<Uuid, i64> = shown.into_iter().collect();
-        let is_behind =
-            |w: &&Write<'_>| shown.get(&sql::id_of(w.key.hash)).copied() == w.expected_version;
-        if written.iter().any(is_behind) {
-            let cause = "a Citus worker has not finished a commit";
-            return Err(StoreError::Unavailable(cause.to_owned()));
-        }
-        Ok(())
     }
 }
 
@@ -130,22 +146,6 @@ async fn begin_chore(connection: &mut PgConnection) -> sqlx::Result<Transaction<
         SET LOCAL enable_mergejoin = off; SET LOCAL enable_hashjoin = off;
         SET LOCAL plan_cache_mode = force_custom_plan";
     connection.begin_with(settings).await
-}
-
-type WriteQuery<'q> = QueryScalar<'q, Driver, Vec<Uuid>, PgArguments>;
-
-fn column<'a, T>(writes: &[&'a Write<'a>], value: impl Fn(&'a Write<'a>) -> T) -> Vec<T> {
-    writes.iter().copied().map(value).collect()
-}
-
-fn bind_records<'q>(query: WriteQuery<'q>, writes: &[&'q Write<'q>]) -> WriteQuery<'q> {
-    query
-        .bind(column(writes, |w| sql::id_of(w.key.hash)))
-        .bind(column(writes, |w| w.record.version))
-        .bind(column(writes, |w| w.record.due_at.0))
-        .bind(column(writes, |w| row::state_code(w.record.state)))
-        .bind(column(writes, |w| row::encode_details(w.record)))
-        .bind(column(writes, |w| &w.record.response[..]))
 }
 
 #[async_trait]
@@ -210,28 +210,7 @@ impl Store for Postgres {
     }
 
     async fn write(&self, writes: &[Write<'_>], deadline: Time) -> Result<Vec<KeyHash>> {
-        let (inserts, updates): (Vec<_>, Vec<_>) =
-            writes.iter().partition(|w| w.expected_version.is_none());
-        let query = sqlx::query_scalar(
-            "SELECT onceward_write($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11,
-                $12, $13, $14, $15, $16, $17, $18)",
-        );
-        let query = bind_records(query.bind(deadline.0), &inserts)
-            .bind(column(&inserts, |w| w.key.namespace.as_str()))
-            .bind(column(&inserts, |w| w.key.tenant.as_str()))
-            .bind(column(&inserts, |w| w.key.operation.as_str()))
-            .bind(column(&inserts, |w| w.key.key.as_str()));
-        let query = bind_records(query, &updates).bind(column(&updates, |w| w.expected_version));
-        // All rows, not the first: the row is sent before the commit, which can still fail.
-        let missed = self
-            .calls
-            .run(|db, _| Box::pin(query.fetch_all(db)))
-            .await?;
-        let missed: Vec<_> = missed.into_iter().flatten().map(sql::hash_of).collect();
-        if self.has_citus.load(Ordering::Relaxed) && missed.len() < writes.len() {
-            self.confirm_on_workers(writes, &missed).await?;
-        }
-        Ok(missed)
+        self.write_rows(writes, deadline).await
     }
 
     async fn scan(&self, scan: &Scan) -> Result<Page> {
@@ -260,24 +239,27 @@ impl Store for Postgres {
     }
 
     async fn sweep(&self, before: Time, limit: usize) -> Result<usize> {
-        // The outer test spares a key that was acquired again meanwhile. `+ 0` keeps it off the
-        // expiry index, so that rows are locked in id order, as writes lock them.
-        let query = sqlx::query(
-            "DELETE FROM onceward_keys
-            WHERE state + 0 > 2 AND due_at < $1 AND id = ANY (ARRAY(
-                SELECT id FROM onceward_keys WHERE state > 2 AND due_at < $1
-                ORDER BY due_at LIMIT $2
-            ))",
-        );
-        let query = query.bind(before.0).bind(sql::to_i64(limit));
-        let deleted = self.chores.run(|db, _| {
+        let has_citus = self.has_citus.load(Ordering::Relaxed);
+        let query = sqlx::query_as(if has_citus {
+            SWEEP_BY_ID
+        } else {
+            SWEEP_BY_PLACE
+        })
+        .bind(self.swept_until.swap(i64::MIN, Ordering::Relaxed))
+        .bind(before.0)
+        .bind(sql::to_i64(limit));
+        let swept = self.chores.run(|db, _| {
             Box::pin(async move {
                 let mut transaction = begin_chore(db).await?;
-                let deleted = query.execute(&mut *transaction).await?.rows_affected();
-                transaction.commit().await.map(|()| deleted)
+                let swept = query.fetch_one(&mut *transaction).await?;
+                transaction.commit().await.map(|()| swept)
             })
         });
-        Ok(usize::try_from(deleted.await?).unwrap_or(limit))
+        let (count, until): (i64, Option<i64>) = swept.await?;
+        if let Some(until) = until.filter(|_| count == sql::to_i64(limit)) {
+            self.swept_until.store(until, Ordering::Relaxed);
+        }
+        Ok(usize::try_from(count).unwrap_or(limit))
     }
 
     async fn close(&self) {
