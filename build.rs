@@ -15,7 +15,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     )?;
     tonic_prost_build::configure()
         .build_server(env::var_os("CARGO_FEATURE_SERVER").is_some())
-        .codec_path("crate::proto::codec::Codec")
         .bytes(".")
         .btree_map(".")
         // Its table of errors would be taken for a doctest.

@@ -27,6 +27,8 @@
 #[cfg(feature = "client")]
 pub mod client;
 pub mod proto;
+#[cfg(feature = "client")]
+mod turns;
 
 #[cfg(feature = "server")]
 pub mod auth;

@@ -66,13 +66,18 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<ExitCode> {
-    let mut runtime = match command {
+    let threads = match &command {
         // One thread makes the most load for its CPU time, and leaves the rest to the server.
-        Command::Bench(_) => runtime::Builder::new_current_thread(),
+        Command::Bench(_) => Some(1),
+        Command::Serve(arguments) => Some(arguments.threads()),
+        _ => None,
+    };
+    let mut runtime = match threads {
+        Some(1) => runtime::Builder::new_current_thread(),
         _ => runtime::Builder::new_multi_thread(),
     };
-    if let Command::Serve(arguments) = &command {
-        runtime.worker_threads(arguments.threads());
+    if let Some(threads) = threads {
+        runtime.worker_threads(threads);
     }
     let runtime = runtime.enable_all().build()?;
     let ran = runtime.block_on(async {

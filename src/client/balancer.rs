@@ -32,6 +32,8 @@ use tonic::{
 };
 use tower::{BoxError, Service, ServiceExt, service_fn};
 
+use crate::turns::TakingTurns;
+
 const REFRESH_EVERY: Duration = Duration::from_secs(10);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_ADDRESSES: usize = 64;
@@ -49,15 +51,17 @@ impl Balancer {
     pub fn new(endpoint: Endpoint, resolver: Option<Resolver>) -> Self {
         let uri = endpoint.uri();
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        if resolver.is_none() && host.parse::<IpAddr>().is_ok() {
-            return Self::Address(endpoint.connect_lazy());
-        }
         let usual_port = if uri.scheme_str() == Some("https") {
             443
         } else {
             80
         };
-        let name = (host.to_owned(), uri.port_u16().unwrap_or(usual_port));
+        let port = uri.port_u16().unwrap_or(usual_port);
+        if let (None, Ok(ip)) = (&resolver, host.parse::<IpAddr>()) {
+            let dial = service_fn(move |_| dial((ip, port).into()));
+            return Self::Address(endpoint.connect_with_connector_lazy(dial));
+        }
+        let name = (host.to_owned(), port);
         let resolver = resolver.unwrap_or_else(|| {
             Box::new(move || lookup_host(name.clone()).map_ok(Iterator::collect).boxed())
         });
@@ -191,13 +195,15 @@ impl Pool {
 
 /// The endpoint keeps its name, for TLS and for the `:authority` of each call.
 async fn join(endpoint: &Endpoint, address: SocketAddr) -> Result<Arc<Member>, String> {
-    let dial = service_fn(move |_| async move {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        io::Result::Ok(TokioIo::new(stream))
-    });
+    let dial = service_fn(move |_| dial(address));
     match endpoint.connect_with_connector(dial).await {
         Ok(channel) => Ok(Arc::new(Member { address, channel })),
         Err(error) => Err(format!("{address}: {}", super::error::root_cause(&error))),
     }
+}
+
+async fn dial(address: SocketAddr) -> io::Result<TokioIo<TakingTurns<TcpStream>>> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(TokioIo::new(TakingTurns::new(stream)))
 }

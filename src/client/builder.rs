@@ -13,7 +13,7 @@ use super::{
     balancer::{Balancer, Resolver},
     helper::Backlog,
     sharing::Sharing,
-    transport::{Authorized, Bearer, Transport},
+    transport::{Bearer, Transport},
 };
 
 /// The settings of a [`Client`].
@@ -140,14 +140,13 @@ impl Builder {
         let endpoint = endpoint
             .connect_timeout(Duration::from_secs(5))
             .initial_connection_window_size(crate::proto::CONNECTION_WINDOW_BYTES)
+            .max_frame_size(crate::proto::FRAME_BYTES)
             .http2_keep_alive_interval(Duration::from_secs(5))
             .keep_alive_timeout(Duration::from_secs(5));
         let bearer = Bearer::new(self.token.as_deref())
             .ok_or_else(|| invalid("the token may hold only visible ASCII characters"))?;
-        let transport = Transport {
-            channel: Authorized::new(Balancer::new(endpoint, self.resolver), bearer),
-            timeout: self.timeout,
-        };
+        let channel = Balancer::new(endpoint, self.resolver);
+        let transport = Transport::new(channel, bearer, self.timeout);
         let shared = Shared {
             sharing: self.share.then(|| Sharing::start(transport.clone())),
             transport,

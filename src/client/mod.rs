@@ -14,13 +14,13 @@
 mod balancer;
 mod builder;
 pub(crate) mod digest;
-mod encoded_batch;
 pub(crate) mod error;
 pub(crate) mod helper;
 pub(crate) mod layer;
 mod sharing;
 mod trace;
 mod transport;
+mod unary;
 
 use std::{sync::Arc, time::Duration};
 
@@ -45,7 +45,7 @@ pub struct Client {
 }
 
 struct Shared {
-    transport: Transport,
+    transport: Arc<Transport>,
     sharing: Option<Sharing>,
     namespace: String,
     host: String,
@@ -136,7 +136,7 @@ impl Client {
 
     /// The connections and the token, for any other stub.
     pub fn channel(&self) -> Authorized {
-        self.shared.transport.channel.clone()
+        self.shared.transport.authorized()
     }
 
     fn trace(&self) -> Option<TraceContext> {

@@ -1,5 +1,7 @@
 //! Calls gather while earlier RPCs are in flight, and then leave together. There is no timer.
 
+use std::sync::Arc;
+
 use tokio::{
     sync::{mpsc, oneshot},
     task::{JoinSet, yield_now},
@@ -44,7 +46,7 @@ pub fn may_share(call: &Call) -> bool {
 }
 
 impl Sharing {
-    pub fn start(transport: Transport) -> Self {
+    pub fn start(transport: Arc<Transport>) -> Self {
         let (queue, queued) = mpsc::channel(QUEUED_CALLS);
         tokio::spawn(dispatch(queued, transport));
         Self { queue }
@@ -84,7 +86,7 @@ impl Batch {
     }
 }
 
-async fn dispatch(mut queue: mpsc::Receiver<Box<Queued>>, transport: Transport) {
+async fn dispatch(mut queue: mpsc::Receiver<Box<Queued>>, transport: Arc<Transport>) {
     let (mut batch, mut in_flight) = (Batch::default(), JoinSet::new());
     let mut was_crowded = false;
     loop {
@@ -115,7 +117,7 @@ async fn dispatch(mut queue: mpsc::Receiver<Box<Queued>>, transport: Transport) 
     }
 }
 
-async fn send(transport: Transport, Batch { mut calls, .. }: Batch) {
+async fn send(transport: Arc<Transport>, Batch { mut calls, .. }: Batch) {
     // A key acquired for a caller that has gone would end in doubt.
     calls.retain(|queued| !(matches!(queued.call, Call::Begin(_)) && queued.reply.is_closed()));
     // Behind a silent server, each batch in turn would take the whole timeout.
@@ -155,7 +157,7 @@ fn is_refused_only_in_a_batch(error: &CallError) -> bool {
     matches!(error.reason.as_str(), "REPLY_TOO_LARGE" | "INVALID_FIELD")
 }
 
-async fn send_alone(transport: Transport, queued: Box<Queued>) {
+async fn send_alone(transport: Arc<Transport>, queued: Box<Queued>) {
     let Queued {
         call, trace, reply, ..
     } = *queued;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use http::{HeaderMap, HeaderValue};
 use opentelemetry::{Context, trace::TraceContextExt};
-use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 
 /// The most of `tracestate` that the standard asks anybody to pass on.
 const STATE_BYTES: usize = 512;
@@ -16,8 +16,8 @@ pub struct TraceContext(Arc<Fields>);
 #[derive(Debug)]
 struct Fields {
     trace_id: String,
-    parent: AsciiMetadataValue,
-    state: Option<AsciiMetadataValue>,
+    parent: HeaderValue,
+    state: Option<HeaderValue>,
 }
 
 impl TraceContext {
@@ -57,10 +57,10 @@ impl TraceContext {
         &self.0.trace_id
     }
 
-    pub(crate) fn inject(&self, metadata: &mut MetadataMap) {
-        metadata.insert("traceparent", self.0.parent.clone());
+    pub(crate) fn inject(&self, headers: &mut HeaderMap) {
+        headers.insert("traceparent", self.0.parent.clone());
         if let Some(state) = &self.0.state {
-            metadata.insert("tracestate", state.clone());
+            headers.insert("tracestate", state.clone());
         }
     }
 }

@@ -1,50 +1,62 @@
 //! Sends one RPC, with the token and a deadline.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
+use prost::{
+    Message,
+    encoding::{WireType, encode_key, encode_varint, encoded_len_varint},
+};
+use tokio::sync::Semaphore;
 use tonic::{
-    Code, Request, Response, Status,
-    metadata::AsciiMetadataValue,
+    Code, Request, Status,
     service::{Interceptor, interceptor::InterceptedService},
 };
 
-use super::{CallError, TraceContext, balancer::Balancer, encoded_batch::EncodedBatch};
-use crate::proto::{
-    self, batch_call::Call, batch_result::Result as Reply,
-    idempotency_service_client::IdempotencyServiceClient,
-};
+use super::{CallError, TraceContext, balancer::Balancer, unary};
+use crate::proto::{self, batch_call::Call, batch_result::Result as Reply, frame};
+
+/// A request over this size waits its turn, so that a crowd of them doesn't overload the server.
+const LARGE_BYTES: usize = 256 << 10;
+const LARGE_REQUESTS: usize = 8;
 
 /// A channel that sends the client's token.
 pub type Authorized = InterceptedService<Balancer, Bearer>;
 
 #[derive(Clone)]
-pub struct Bearer(Option<AsciiMetadataValue>);
+pub struct Bearer(Option<HeaderValue>);
 
 impl Bearer {
     pub fn new(token: Option<&str>) -> Option<Self> {
         let Some(token) = token else {
             return Some(Self(None));
         };
-        let mut value = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim())).ok()?;
+        let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim())).ok()?;
         value.set_sensitive(true);
         Some(Self(Some(value)))
+    }
+
+    fn sign(&self, headers: &mut HeaderMap) {
+        if let Some(value) = &self.0 {
+            headers.insert(AUTHORIZATION, value.clone());
+        }
     }
 }
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(value) = &self.0 {
-            request
-                .metadata_mut()
-                .insert("authorization", value.clone());
-        }
+        self.sign(request.metadata_mut().as_mut());
         Ok(request)
     }
 }
 
-#[derive(Clone)]
 pub struct Transport {
-    pub channel: Authorized,
+    channel: Balancer,
+    bearer: Bearer,
+    /// Those of a call that doesn't wait and isn't traced.
+    headers: HeaderMap,
+    large_requests: Semaphore,
     pub timeout: Duration,
 }
 
@@ -59,64 +71,76 @@ pub fn wait_of(call: &Call) -> Duration {
     }
 }
 
-fn request<T>(message: T, timeout: Duration, trace: Option<&TraceContext>) -> Request<T> {
-    let mut request = Request::new(message);
-    request.set_timeout(timeout.min(Duration::from_hours(24)));
-    if let Some(trace) = trace {
-        trace.inject(request.metadata_mut());
-    }
-    request
+macro_rules! path {
+    ($rpc:ident) => {
+        concat!("/onceward.v1.IdempotencyService/", stringify!($rpc))
+    };
 }
 
-/// The channel's own deadline starts only once it has a connection.
-async fn within<T>(
-    timeout: Duration,
-    rpc: impl Future<Output = Result<Response<T>, Status>>,
-) -> Result<T, CallError> {
-    match tokio::time::timeout(timeout, rpc).await {
-        Ok(reply) => Ok(reply?.into_inner()),
-        Err(_) => Err(CallError::new(
-            Code::DeadlineExceeded,
-            format!("the server gave no answer within {timeout:?}"),
-        )),
-    }
+fn decode<T: Message + Default>(reply: Bytes) -> Result<T, CallError> {
+    T::decode(reply).map_err(|_| CallError::bad_reply())
+}
+
+/// A `BatchRequest` from borrowed calls, so that one can be sent again without a copy of each.
+fn batch_frame<'a>(calls: impl Iterator<Item = &'a Call>) -> Bytes {
+    let calls: Vec<_> = calls.map(|call| (call, call.encoded_len())).collect();
+    let field_bytes = |&(_, length): &(_, usize)| 1 + encoded_len_varint(length as u64) + length;
+    frame::wrap(calls.iter().map(field_bytes).sum(), |frame| {
+        for (call, length) in &calls {
+            encode_key(1, WireType::LengthDelimited, frame);
+            encode_varint(*length as u64, frame);
+            call.encode(frame);
+        }
+    })
 }
 
 impl Transport {
+    pub fn new(channel: Balancer, bearer: Bearer, timeout: Duration) -> Arc<Self> {
+        let mut headers = unary::headers();
+        bearer.sign(&mut headers);
+        unary::set_timeout(&mut headers, timeout);
+        Arc::new(Self {
+            channel,
+            bearer,
+            headers,
+            large_requests: Semaphore::new(LARGE_REQUESTS),
+            timeout,
+        })
+    }
+
+    pub fn authorized(&self) -> Authorized {
+        Authorized::new(self.channel.clone(), self.bearer.clone())
+    }
+
     pub async fn alone(
         &self,
         call: Call,
         trace: Option<&TraceContext>,
     ) -> Result<Reply, CallError> {
-        let timeout = self.timeout.saturating_add(wait_of(&call));
-        let mut stub = IdempotencyServiceClient::new(self.channel.clone());
-        macro_rules! send {
-            ($method:ident, $request:expr) => {
-                within(
-                    timeout,
-                    Box::pin(stub.$method(request($request, timeout, trace))),
-                )
-                .await?
+        type Read = fn(Bytes) -> Result<Reply, CallError>;
+        let wait = wait_of(&call);
+        macro_rules! by_kind {
+            ($($rpc:ident),*) => {
+                match call {$(
+                    Call::$rpc(request) => {
+                        let read: Read = |reply| decode(reply).map(Reply::$rpc);
+                        (path!($rpc), frame::of(&request), read)
+                    }
+                )*}
             };
         }
-        Ok(match call {
-            Call::Begin(request) => Reply::Begin(send!(begin, request)),
-            Call::Complete(request) => Reply::Complete(send!(complete, request)),
-            Call::Fail(request) => Reply::Fail(send!(fail, request)),
-            Call::Extend(request) => Reply::Extend(send!(extend, request)),
-            Call::Lookup(request) => Reply::Lookup(send!(lookup, request)),
-        })
+        let (path, frame, read) = by_kind!(Begin, Complete, Fail, Extend, Lookup);
+        read(self.send(path, frame, wait, trace).await?)
     }
 
     pub async fn batch<'a>(
         &self,
-        calls: impl ExactSizeIterator<Item = &'a Call> + Clone,
+        calls: impl ExactSizeIterator<Item = &'a Call>,
         trace: Option<&TraceContext>,
     ) -> Result<Vec<Result<Reply, CallError>>, CallError> {
         let size = calls.len();
-        let request = request(EncodedBatch::of(calls), self.timeout, trace);
-        let reply = EncodedBatch::send(self.channel.clone(), request);
-        let results = within(self.timeout, reply).await?.results;
+        let reply = self.send(path!(Batch), batch_frame(calls), Duration::ZERO, trace);
+        let proto::BatchResponse { results } = decode(reply.await?)?;
         if results.len() != size {
             return Err(CallError::bad_reply());
         }
@@ -125,5 +149,40 @@ impl Transport {
             reply => reply.ok_or_else(CallError::bad_reply),
         };
         Ok(results.into_iter().map(split).collect())
+    }
+
+    async fn send(
+        &self,
+        path: &'static str,
+        frame: Bytes,
+        wait: Duration,
+        trace: Option<&TraceContext>,
+    ) -> Result<Bytes, CallError> {
+        let timeout = self.timeout.saturating_add(wait);
+        let mut headers = self.headers.clone();
+        if !wait.is_zero() {
+            unary::set_timeout(&mut headers, timeout);
+        }
+        if let Some(trace) = trace {
+            trace.inject(&mut headers);
+        }
+        let rpc = async {
+            // A waiting Begin takes no turn: it would keep out the Complete that it waits for.
+            let mut _turn = None;
+            if frame.len() > LARGE_BYTES && wait.is_zero() {
+                let queued = tokio::time::Instant::now();
+                _turn = self.large_requests.acquire().await.ok();
+                unary::set_timeout(&mut headers, timeout.saturating_sub(queued.elapsed()));
+            }
+            unary::call(self.channel.clone(), path, headers, frame).await
+        };
+        // The channel's own deadline starts only once it has a connection.
+        match tokio::time::timeout(timeout, rpc).await {
+            Ok(reply) => Ok(reply?),
+            Err(_) => Err(CallError::new(
+                Code::DeadlineExceeded,
+                format!("the server gave no answer within {timeout:?}"),
+            )),
+        }
     }
 }

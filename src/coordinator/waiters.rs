@@ -22,7 +22,8 @@ use crate::{
 /// A namespace may hold as many waiters as there are free places, so one alone gets half.
 const CAPACITY: usize = 24_000;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(25);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(25);
 const POLL_KEYS: usize = 1000;
 
 pub struct Waiters {
@@ -140,7 +141,7 @@ impl Coordinator {
             let asked_again = Instant::now();
             match self.call(key.clone(), begin.clone(), context).await {
                 // A crowd that wakes together keeps its place, and tries again.
-                Err(refusal) if refusal.reason == Reason::Overloaded => sleep(POLL_INTERVAL).await,
+                Err(refusal) if refusal.reason == Reason::Overloaded => sleep(RETRY_PAUSE).await,
                 decided => (asked, outcome) = (asked_again, decided),
             }
         }

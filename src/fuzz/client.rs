@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, header::CONTENT_TYPE};
 use opentelemetry::{propagation::TextMapPropagator, trace::TraceContextExt};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use tonic::metadata::MetadataMap;
 
 use crate::{
     client::{TraceContext, layer::request},
@@ -71,16 +70,16 @@ pub fn trace_header(data: &[u8]) {
     let Some(trace) = TraceContext::parse(parent, state) else {
         return;
     };
-    let mut metadata = MetadataMap::new();
-    trace.inject(&mut metadata);
-    let sent = metadata.get("traceparent").and_then(|v| v.to_str().ok());
+    let mut headers = http::HeaderMap::new();
+    trace.inject(&mut headers);
+    let sent = headers.get("traceparent").and_then(|v| v.to_str().ok());
     let sent = sent.expect("it is passed on as text");
     let given = parent.trim().to_ascii_lowercase();
     assert_eq!(sent, format!("00{}", &given[2..55]));
     // OpenTelemetry may refuse flags that it doesn't know.
     let ids = read(&format!("{}01", &sent[..53]));
     assert_eq!(ids.as_deref(), Some(&given[3..52]));
-    if let Some(passed) = metadata.get("tracestate") {
+    if let Some(passed) = headers.get("tracestate") {
         assert!(passed == state && state.len() <= 512);
     }
 }

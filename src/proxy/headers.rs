@@ -11,11 +11,11 @@ use http::{
     },
 };
 
-use super::accept::Peer;
 use crate::client::layer::{
     problem::Problem,
     response::{is_hop_by_hop, lists},
 };
+use crate::server::listener::Peer;
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");

@@ -1,19 +1,18 @@
 //! `onceward proxy`: the client's layer around a forwarder.
 
-mod accept;
 mod config;
 mod headers;
 mod monitor;
 mod paths;
 mod upstream;
 
-use std::{convert::Infallible, future::ready, net::SocketAddr, sync::Arc};
+use std::{convert::Infallible, future::ready, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use axum::{body::Body, response::Response};
 use http::Request;
 use hyper::body::Incoming;
-use metrics::Gauge;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::{
     net::TcpListener,
     task::JoinSet,
@@ -23,13 +22,17 @@ use tokio_util::sync::CancellationToken;
 use tower::{Layer, ServiceExt, service_fn};
 
 pub use self::config::Config;
-use self::{accept::Peer, monitor::Monitor, upstream::Upstream};
+use self::{monitor::Monitor, upstream::Upstream};
 use crate::{
     client::{Client, helper::Policy},
-    server::listener::{Listener, bind, resolve},
+    server::{
+        connection::Http,
+        listener::{Excess, Listener, Peer, bind, resolve, room_for},
+    },
 };
 
-const MAX_PROBE_CONNECTIONS: usize = 64;
+/// Longer than gateways keep an idle connection, so that they are the ones to close it.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 
 pub struct Proxy {
     pub address: SocketAddr,
@@ -37,6 +40,7 @@ pub struct Proxy {
     config: Config,
     socket: TcpListener,
     metrics_socket: TcpListener,
+    max_connections: usize,
 }
 
 impl Proxy {
@@ -48,6 +52,8 @@ impl Proxy {
         Ok(Self {
             address: socket.local_addr()?,
             metrics_address: metrics_socket.local_addr()?,
+            // Each has one to the upstream beside it.
+            max_connections: room_for(config.max_connections as usize, 2)?,
             config,
             socket,
             metrics_socket,
@@ -78,20 +84,22 @@ impl Proxy {
                     Err(problem) => Ok(problem.response()),
                 };
                 monitor.record(&response, started.elapsed());
-                Ok(response)
+                response
             }
         };
 
         let drain = CancellationToken::new();
-        let limit = config.max_connections as usize;
-        let serving = accept::serve(
-            self.socket,
-            limit,
-            monitor.connections.clone(),
-            handle,
-            drain.clone(),
-        );
-        let serving = tokio::spawn(serving);
+        let listener = Listener {
+            socket: self.socket,
+            http: http_settings(),
+            tls: None,
+            max_connections: self.max_connections,
+            excess: Excess::Waits,
+            // An event stream or a WebSocket may last for days.
+            max_age: None,
+            connections: monitor.connections.clone(),
+        };
+        let serving = tokio::spawn(listener.serve(handle, drain.clone()));
         shutdown.await;
         tracing::info!("draining");
         monitor.stopping.cancel();
@@ -108,18 +116,23 @@ impl Proxy {
     }
 }
 
+fn http_settings() -> Http {
+    let mut http = Http::new(TokioExecutor::new());
+    (http.http1().timer(TokioTimer::new()))
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(64 << 10);
+    (http.http2().timer(TokioTimer::new()))
+        .max_concurrent_streams(256)
+        .max_header_list_size(64 << 10)
+        .keep_alive_interval(Duration::from_secs(60));
+    http
+}
+
 fn serve_probes(socket: TcpListener, monitor: &Arc<Monitor>) -> JoinSet<()> {
-    let listener = Listener {
-        socket,
-        tls: None,
-        max_connections: MAX_PROBE_CONNECTIONS,
-        max_age: std::time::Duration::from_mins(5),
-        connections: Gauge::noop(),
-    };
     let mut tasks = JoinSet::new();
     tasks.spawn(monitor.clone().fold_samples());
     let monitor = monitor.clone();
-    let answer = move |request: Request<_>| ready(monitor.answer(request.uri().path()));
-    tasks.spawn(listener.serve(answer, CancellationToken::new()));
+    let answer = move |request: Request<_>, _: &_| ready(monitor.answer(request.uri().path()));
+    tasks.spawn(Listener::for_probes(socket).serve(answer, CancellationToken::new()));
     tasks
 }

@@ -3,14 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use prost::Message;
-use tonic::{Request, Response, Status};
 use uuid::Uuid;
 
 use super::{caller::Caller, replies, requests};
 use crate::{
     coordinator::{Coordinator, Forgotten, Listing},
     domain::{Answer, Key, KeyHash, Refusal, Time, check_name, parse_namespace},
-    proto::{self, MAX_MESSAGE_BYTES, admin_service_server::AdminService},
+    proto::{self, MAX_MESSAGE_BYTES},
     store::Scan,
     telemetry::{Telemetry, logs::AUDIT},
 };
@@ -157,13 +156,12 @@ fn listing(request: proto::ListKeysRequest) -> Result<Listing, Refusal> {
     })
 }
 
-#[tonic::async_trait]
-impl AdminService for Admin {
-    async fn list_keys(
+impl Admin {
+    pub async fn list_keys(
         &self,
-        request: Request<proto::ListKeysRequest>,
-    ) -> Result<Response<proto::ListKeysResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::ListKeysRequest,
+    ) -> Result<proto::ListKeysResponse, Refusal> {
         let listing = listing(request)?;
         caller.authorize(&listing.scan.namespace)?;
         let listed = self
@@ -183,22 +181,22 @@ impl AdminService for Admin {
             }
         }
         caller.make_room(bytes)?;
-        Ok(Response::new(proto::ListKeysResponse {
+        Ok(proto::ListKeysResponse {
             records,
             next_page_token: resume_after
                 .map(|hash| hex::encode(hash.0))
                 .unwrap_or_default(),
-        }))
+        })
     }
 
-    async fn resolve(
+    pub async fn resolve(
         &self,
-        request: Request<proto::ResolveRequest>,
-    ) -> Result<Response<proto::ResolveResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::ResolveRequest,
+    ) -> Result<proto::ResolveResponse, Refusal> {
         let (force, state) = (request.force, requests::state(request.state)?);
         let (key, resolve) = requests::resolve(request)?;
-        let mut audit = Audit::new(&caller, "Resolve", &Target::Key(key.clone()), force);
+        let mut audit = Audit::new(caller, "Resolve", &Target::Key(key.clone()), force);
         audit.state = state.map(|state| state.name());
         let outcome = async {
             caller.authorize(&key.namespace)?;
@@ -210,18 +208,18 @@ impl AdminService for Admin {
             Answer::Found { record, state } => Some(replies::summary(key, &record, state)),
             _ => replies::mismatch()?,
         };
-        Ok(Response::new(proto::ResolveResponse { record }))
+        Ok(proto::ResolveResponse { record })
     }
 
-    async fn forget(
+    pub async fn forget(
         &self,
-        request: Request<proto::ForgetRequest>,
-    ) -> Result<Response<proto::ForgetResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::ForgetRequest,
+    ) -> Result<proto::ForgetResponse, Refusal> {
         let force = request.force;
         let target = target(request)?;
         let context = caller.context(FORGET_PATIENCE);
-        let mut audit = Audit::new(&caller, "Forget", &target, force);
+        let mut audit = Audit::new(caller, "Forget", &target, force);
         let outcome = async {
             caller.authorize(&audit.namespace)?;
             let (coordinator, done) = (&self.coordinator, &mut audit.forgotten);
@@ -242,17 +240,17 @@ impl AdminService for Admin {
         };
         let outcome = outcome.await;
         let forgotten = audit.close(outcome)?;
-        Ok(Response::new(proto::ForgetResponse {
+        Ok(proto::ForgetResponse {
             forgotten_count: forgotten.count,
             unfinished_count: forgotten.unfinished,
-        }))
+        })
     }
 
-    async fn get_stats(
+    pub async fn get_stats(
         &self,
-        request: Request<proto::GetStatsRequest>,
-    ) -> Result<Response<proto::GetStatsResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::GetStatsRequest,
+    ) -> Result<proto::GetStatsResponse, Refusal> {
         let mut wanted = None;
         if !request.namespace.is_empty() {
             caller.authorize(wanted.insert(parse_namespace("namespace", request.namespace)?))?;
@@ -270,10 +268,10 @@ impl AdminService for Admin {
             in_doubt_count: stats.in_doubt,
             oldest_in_doubt_age: stats.oldest_in_doubt_age.and_then(replies::duration),
         });
-        Ok(Response::new(proto::GetStatsResponse {
+        Ok(proto::GetStatsResponse {
             namespaces: namespaces.collect(),
             begin_counts: self.telemetry.metrics.begin_counts(is_wanted),
             replica_id: self.replica_id.to_string(),
-        }))
+        })
     }
 }

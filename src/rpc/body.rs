@@ -2,21 +2,18 @@
 
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tonic::Status;
 
-use super::method::Method;
+use super::{errors::Failure, method::Method};
 use crate::{
     budget::{Hold, Urgency},
     domain::{Reason, Refusal},
-    proto::MAX_MESSAGE_BYTES,
+    proto::{MAX_MESSAGE_BYTES, frame},
 };
-
-/// A gRPC message follows a compression flag and its length.
-pub const GRPC_PREFIX_BYTES: usize = 5;
 
 /// Base64 and escapes make JSON longer than the message that it stands for.
 const MAX_JSON_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
@@ -32,15 +29,6 @@ pub enum Protocol {
     Json,
 }
 
-pub fn grpc_frame(message: &impl prost::Message) -> Bytes {
-    let length = message.encoded_len();
-    let mut frame = BytesMut::with_capacity(GRPC_PREFIX_BYTES + length);
-    frame.put_u8(0);
-    frame.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
-    message.encode_raw(&mut frame);
-    frame.freeze()
-}
-
 pub fn too_large(method: &Method) -> Refusal {
     if method.input.get_field_by_name("response").is_some() {
         Reason::ResponseTooLarge.because("response is over 1 MiB; send a summary with body_omitted")
@@ -54,9 +42,9 @@ pub async fn read(
     protocol: Protocol,
     method: &Method,
     hold: Hold,
-) -> Result<Bytes, Status> {
+) -> Result<Bytes, Failure> {
     let limit = match protocol {
-        Protocol::Grpc => GRPC_PREFIX_BYTES + MAX_MESSAGE_BYTES,
+        Protocol::Grpc => frame::PREFIX_BYTES + MAX_MESSAGE_BYTES,
         Protocol::Json => MAX_JSON_BYTES,
     };
     let mut announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
@@ -71,10 +59,8 @@ pub async fn read(
                 if body.is_end_stream() && data.len() <= limit {
                     return Ok(data);
                 }
-                if let (Protocol::Grpc, Some([_, length @ ..])) =
-                    (protocol, data.first_chunk::<5>())
-                {
-                    announced = GRPC_PREFIX_BYTES + u32::from_be_bytes(*length) as usize;
+                if protocol == Protocol::Grpc {
+                    announced = frame::announced_bytes(&data).unwrap_or(announced);
                 }
             }
             // All that is announced is taken at once, so that large requests don't fail together.
@@ -100,9 +86,7 @@ pub async fn read(
     };
     let read = tokio::time::timeout(READ_TIMEOUT, read_all).await;
     read.unwrap_or_else(|_| {
-        Err(Status::deadline_exceeded(
-            "the request took over 10 s to arrive",
-        ))
+        Err(Status::deadline_exceeded("the request took over 10 s to arrive").into())
     })
 }
 

@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use http::HeaderMap;
 use tokio::time::Instant;
-use tonic::Request;
 
 use crate::{
     auth::Principal,
@@ -19,24 +18,15 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
 
 const SMALL_ANSWER_BYTES: usize = 16 << 10;
 
-#[derive(Clone)]
 pub struct Caller {
     pub principal: Arc<Principal>,
     pub started: Instant,
     pub timeout: Option<Duration>,
     pub trace: Trace,
-    pub reply_room: Arc<Hold>,
+    pub reply_room: Hold,
 }
 
 impl Caller {
-    pub fn of<T>(request: Request<T>) -> (Self, T) {
-        let (_, mut extensions, message) = request.into_parts();
-        (
-            extensions.remove().expect("the gateway names every caller"),
-            message,
-        )
-    }
-
     pub fn authorize(&self, namespace: &str) -> Result<(), Refusal> {
         if self.principal.may_use(namespace) {
             return Ok(());

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use tonic::{Code, Status, metadata::MetadataMap};
+use tonic::{
+    Code, Status,
+    metadata::{AsciiMetadataValue, MetadataMap},
+};
 use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::{
@@ -11,6 +14,33 @@ use crate::{
 };
 
 const RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// Why an RPC failed: a reason from the contract, or a fault of the transport, which has none.
+pub enum Failure {
+    Refused(Refusal),
+    Transport(Status),
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self::Transport(status)
+    }
+}
+
+pub fn compressed() -> Status {
+    let mut status = Status::unimplemented("send the request uncompressed");
+    let identity = AsciiMetadataValue::from_static("identity");
+    status
+        .metadata_mut()
+        .insert("grpc-accept-encoding", identity);
+    status
+}
 
 fn code(reason: Reason) -> Code {
     match reason {
@@ -35,7 +65,7 @@ impl From<Refusal> for Status {
             details.set_retry_info(Some(RETRY_DELAY));
         }
         let mut metadata = MetadataMap::new();
-        let name = tonic::metadata::AsciiMetadataValue::from_static(reason.name());
+        let name = AsciiMetadataValue::from_static(reason.name());
         metadata.insert(REASON_HEADER, name);
         Status::with_error_details_and_metadata(code(reason), message, details, metadata)
     }

@@ -3,33 +3,32 @@
 use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, header, request::Parts};
-use http_body_util::{BodyExt, Full, Limited};
+use futures_util::stream;
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
+use http_body::Frame;
+use http_body_util::{BodyExt, Limited, StreamBody};
 use hyper::body::Incoming;
+use prost::Message;
 use tokio::time::Instant;
 use tonic::{Code, Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
 use super::{
-    admin::Admin,
-    body::{self, GRPC_PREFIX_BYTES, Protocol},
+    body::{self, Protocol},
     caller::{self, Caller},
-    errors,
+    errors::{self, Failure},
     guard::Access,
-    idempotency::Idempotency,
     json,
     method::Method,
+    services::Services,
     shape,
 };
 use crate::{
-    budget::{self, Budget, Hold, Urgency},
+    budget::{self, Budget, Urgency},
     console,
     coordinator::Coordinator,
     domain::{Reason, Refusal},
-    proto::{
-        self, MAX_MESSAGE_BYTES, REASON_HEADER, admin_service_server::AdminServiceServer,
-        idempotency_service_server::IdempotencyServiceServer,
-    },
+    proto::{self, MAX_MESSAGE_BYTES, frame},
     telemetry::{Telemetry, Trace},
 };
 
@@ -47,8 +46,7 @@ const REPLY_BYTES: usize = 24 << 20;
 pub struct Gateway {
     access: Access,
     telemetry: Arc<Telemetry>,
-    idempotency: IdempotencyServiceServer<Idempotency>,
-    admin: AdminServiceServer<Admin>,
+    services: Services,
     /// Health and reflection.
     standard: Routes,
     calls: Budget,
@@ -99,13 +97,10 @@ impl Gateway {
         let standard = health
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
-        let idempotency = Idempotency::new(coordinator.clone(), telemetry.clone());
-        let admin = Admin::new(coordinator, telemetry.clone());
         Ok(Self {
             access,
+            services: Services::new(coordinator, telemetry.clone()),
             telemetry,
-            idempotency: IdempotencyServiceServer::new(idempotency),
-            admin: AdminServiceServer::new(admin),
             standard: standard.prepare(),
             calls: Budget::new(MAX_CALLS),
             streams: Budget::new(MAX_STREAMS),
@@ -159,7 +154,12 @@ impl Gateway {
             .clone()
             .oneshot(Request::from_parts(parts, body))
             .await;
-        Ok(holding(response, slot, None))
+        // The reply's body keeps the place.
+        let hold = move |frame| {
+            let _ = &slot;
+            frame
+        };
+        Ok(response.map(|body| Body::new(body.map_frame(hold))))
     }
 
     async fn rpc(
@@ -182,18 +182,13 @@ impl Gateway {
                 measure.code = Code::Ok;
                 return response;
             }
-            Err(status) => status,
+            Err(Failure::Refused(refusal)) => {
+                self.telemetry.metrics.refused(refusal.reason);
+                refusal.into()
+            }
+            Err(Failure::Transport(status)) => status,
         };
         measure.code = status.code();
-        match status
-            .metadata()
-            .get(REASON_HEADER)
-            .map(|reason| reason.to_str())
-        {
-            Some(Ok("OVERLOADED")) => self.telemetry.metrics.overloaded_calls.increment(1),
-            Some(Ok("STORE_UNAVAILABLE")) => self.telemetry.metrics.unavailable_calls.increment(1),
-            _ => {}
-        }
         match (protocol, body) {
             (Protocol::Grpc, _) => status.into_http(),
             (Protocol::Json, unread) => {
@@ -211,7 +206,7 @@ impl Gateway {
         parts: Parts,
         body: &mut Option<Incoming>,
         measure: &mut Measure<'_>,
-    ) -> Result<Response<Body>, Status> {
+    ) -> Result<Response<Body>, Failure> {
         let method = measure.method;
         let principal = self.access.authenticate(&parts)?;
         if method.is_admin && !principal.admin {
@@ -227,10 +222,7 @@ impl Gateway {
         };
         let slot = self.calls.hold(owner, 1, urgency);
         let slot = slot.ok_or_else(|| Refusal::overloaded("calls under way"))?;
-        let (request_room, reply_room) = (
-            self.requests.open(owner),
-            Arc::new(self.replies.open(owner)),
-        );
+        let (request_room, reply_room) = (self.requests.open(owner), self.replies.open(owner));
         if !method.finishes_work && !reply_room.grow(0, Urgency::Highest) {
             return Err(Refusal::overloaded("replies that are not being read").into());
         }
@@ -243,36 +235,30 @@ impl Gateway {
             started: measure.started,
             timeout: caller::parse_timeout(&parts.headers)?,
             trace: measure.trace.clone(),
-            reply_room: reply_room.clone(),
+            reply_room,
         };
+        let is_compressed =
+            (parts.headers.get(GRPC_ENCODING)).is_some_and(|name| name != "identity");
+        if is_compressed {
+            return Err(errors::compressed().into());
+        }
         // A call may wait for a minute, so it keeps neither its headers nor its body meanwhile.
-        let mut request = Request::new(());
-        *request.uri_mut() = parts.uri;
-        request.extensions_mut().insert(caller);
-        let encoding = parts.headers.get("grpc-encoding").cloned();
-        request
-            .headers_mut()
-            .extend(encoding.map(|value| (GRPC_ENCODING, value)));
-        drop((parts.headers, parts.extensions));
-
+        drop(parts);
         let unread = body.as_mut().expect("the body is read once");
         let content = body::read(unread, protocol, method, request_room).await?;
         *body = None;
-        let frame = to_grpc_frame(content, protocol, method)?;
-        let request = request.map(|()| Full::new(frame));
-        let answered: Result<_, Infallible> = if method.is_admin {
-            self.admin.clone().oneshot(request).await
-        } else {
-            self.idempotency.clone().oneshot(request).await
-        };
-        let Ok(mut response) = answered;
-        if let Some(status) = response.extensions_mut().remove::<Status>() {
-            return Err(reword_decode_error(status));
-        }
+        let message = message_in(content, protocol, method)?;
+        let mut reply = self.services.call(method.rpc, &caller, message).await?;
         if protocol == Protocol::Json {
-            response = Box::pin(json::reply(response.into_body(), &method.output)).await?;
+            reply = json::reply(reply.slice(frame::PREFIX_BYTES..), &method.output)?;
         }
-        Ok(holding(response, slot, Some(reply_room)))
+        // The call keeps its place, and room for its reply, until the last byte has left.
+        caller.reply_room.set(reply.len());
+        let reply = budget::tie(reply, (slot, caller.reply_room));
+        Ok(match protocol {
+            Protocol::Grpc => grpc_response(reply),
+            Protocol::Json => json::response(StatusCode::OK, reply),
+        })
     }
 }
 
@@ -292,36 +278,24 @@ fn protocol(request: &Parts) -> Option<Protocol> {
     }
 }
 
-fn to_grpc_frame(content: Bytes, protocol: Protocol, method: &Method) -> Result<Bytes, Refusal> {
+fn message_in(content: Bytes, protocol: Protocol, method: &Method) -> Result<Bytes, Refusal> {
     if protocol == Protocol::Grpc {
-        if let Some(([0, ..], message)) = content.split_first_chunk::<GRPC_PREFIX_BYTES>() {
-            shape::check_protobuf(message, &method.input)?;
-        }
-        return Ok(content);
+        let message = frame::unwrap(content)
+            .ok_or_else(|| Refusal::invalid("the request must be one uncompressed gRPC message"))?;
+        return shape::check_protobuf(&message, &method.input).map(|()| message);
     }
-    let frame = body::grpc_frame(&json::parse(&content, &method.input)?);
-    if frame.len() > GRPC_PREFIX_BYTES + MAX_MESSAGE_BYTES {
+    let message = json::parse(&content, &method.input)?.encode_to_vec();
+    if message.len() > MAX_MESSAGE_BYTES {
         return Err(body::too_large(method));
     }
-    Ok(frame)
+    Ok(message.into())
 }
 
-/// No handler answers INTERNAL, so that code is tonic's word for a request that it can't decode.
-fn reword_decode_error(status: Status) -> Status {
-    match status.code() {
-        Code::Internal => Refusal::invalid(status.message().to_owned()).into(),
-        _ => status,
-    }
-}
-
-/// Keeps the call's place, and room for its reply, until the last byte has left the connection's buffers.
-fn holding(response: Response<Body>, slot: Hold, room: Option<Arc<Hold>>) -> Response<Body> {
-    let holds = Arc::new((slot, room));
-    let tie = move |data: Bytes| {
-        if let (_, Some(room)) = &*holds {
-            room.set(data.len());
-        }
-        budget::tie(data, holds.clone())
-    };
-    response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&tie))))
+fn grpc_response(frame: Bytes) -> Response<Body> {
+    let ok = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from_static("0"))]);
+    let frames = [Frame::data(frame), Frame::trailers(ok)].map(Ok::<_, Infallible>);
+    let mut response = Response::new(Body::new(StreamBody::new(stream::iter(frames))));
+    let grpc = HeaderValue::from_static("application/grpc");
+    response.headers_mut().insert(header::CONTENT_TYPE, grpc);
+    response
 }

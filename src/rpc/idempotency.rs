@@ -5,7 +5,6 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashSet;
 use opentelemetry::KeyValue;
 use prost::Message;
-use tonic::{Request, Response, Status};
 
 use super::{
     caller::Caller,
@@ -15,10 +14,7 @@ use super::{
 use crate::{
     coordinator::{Coordinator, Outcome},
     domain::{Answer, Command, Grant, Key, Reason, Refusal, limits},
-    proto::{
-        self, MAX_BATCH_CALLS, MAX_MESSAGE_BYTES, batch_call, batch_result,
-        idempotency_service_server::IdempotencyService,
-    },
+    proto::{self, MAX_BATCH_CALLS, MAX_MESSAGE_BYTES, batch_call, batch_result},
     telemetry::{BeginOutcome, OperationSeries, Telemetry},
 };
 
@@ -123,12 +119,12 @@ impl Idempotency {
 
     async fn alone<T>(
         &self,
-        caller: Caller,
+        caller: &Caller,
         (key, command): Call,
         wait: Duration,
         reply: impl FnOnce(Answer) -> Result<T, Refusal>,
-    ) -> Result<Response<T>, Status> {
-        let series = self.admit(&caller, &key)?;
+    ) -> Result<T, Refusal> {
+        let series = self.admit(caller, &key)?;
         caller.trace.annotate(|| {
             [
                 KeyValue::new("onceward.namespace", key.namespace.clone()),
@@ -161,67 +157,60 @@ impl Idempotency {
                 .trace
                 .annotate(|| [KeyValue::new("onceward.outcome", name)]);
         }
-        Ok(Response::new(reply(outcome?)?))
+        reply(outcome?)
     }
 
     fn refused_in_batch(&self, refusal: Refusal) -> proto::BatchResult {
-        match refusal.reason {
-            Reason::Overloaded => self.telemetry.metrics.overloaded_calls.increment(1),
-            Reason::StoreUnavailable => self.telemetry.metrics.unavailable_calls.increment(1),
-            _ => {}
-        }
+        self.telemetry.metrics.refused(refusal.reason);
         proto::BatchResult {
             result: Some(batch_result::Result::Error(refusal.into())),
         }
     }
-}
 
-#[tonic::async_trait]
-impl IdempotencyService for Idempotency {
-    async fn begin(
+    pub async fn begin(
         &self,
-        request: Request<proto::BeginRequest>,
-    ) -> Result<Response<proto::BeginResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::BeginRequest,
+    ) -> Result<proto::BeginResponse, Refusal> {
         let (call, wait) = requests::begin(request)?;
         self.alone(caller, call, wait, replies::begin).await
     }
 
-    async fn complete(
+    pub async fn complete(
         &self,
-        request: Request<proto::CompleteRequest>,
-    ) -> Result<Response<proto::CompleteResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::CompleteRequest,
+    ) -> Result<proto::CompleteResponse, Refusal> {
         let call = requests::complete(request)?;
         self.alone(caller, call, Duration::ZERO, replies::complete)
             .await
     }
 
-    async fn fail(
+    pub async fn fail(
         &self,
-        request: Request<proto::FailRequest>,
-    ) -> Result<Response<proto::FailResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::FailRequest,
+    ) -> Result<proto::FailResponse, Refusal> {
         let call = requests::fail(request)?;
         self.alone(caller, call, Duration::ZERO, replies::fail)
             .await
     }
 
-    async fn extend(
+    pub async fn extend(
         &self,
-        request: Request<proto::ExtendRequest>,
-    ) -> Result<Response<proto::ExtendResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::ExtendRequest,
+    ) -> Result<proto::ExtendResponse, Refusal> {
         let call = requests::extend(request)?;
         self.alone(caller, call, Duration::ZERO, replies::extend)
             .await
     }
 
-    async fn lookup(
+    pub async fn lookup(
         &self,
-        request: Request<proto::LookupRequest>,
-    ) -> Result<Response<proto::LookupResponse>, Status> {
-        let (caller, request) = Caller::of(request);
+        caller: &Caller,
+        request: proto::LookupRequest,
+    ) -> Result<proto::LookupResponse, Refusal> {
         let call = requests::lookup(request)?;
         let key = call.0.clone();
         self.alone(caller, call, Duration::ZERO, |answer| {
@@ -230,15 +219,15 @@ impl IdempotencyService for Idempotency {
         .await
     }
 
-    async fn batch(
+    pub async fn batch(
         &self,
-        request: Request<proto::BatchRequest>,
-    ) -> Result<Response<proto::BatchResponse>, Status> {
-        let (caller, proto::BatchRequest { calls }) = Caller::of(request);
+        caller: &Caller,
+        proto::BatchRequest { calls }: proto::BatchRequest,
+    ) -> Result<proto::BatchResponse, Refusal> {
         let size = calls.len();
         if size > MAX_BATCH_CALLS {
             let rule = format!("calls holds {size} calls; send at most {MAX_BATCH_CALLS} at once");
-            return Err(Refusal::invalid(rule).into());
+            return Err(Refusal::invalid(rule));
         }
         caller
             .trace
@@ -250,7 +239,7 @@ impl IdempotencyService for Idempotency {
         let mut begun = HashSet::default();
         for (index, call) in calls.into_iter().enumerate() {
             let admit = batched(call).and_then(|((key, command), expecting)| {
-                let series = self.admit(&caller, &key)?;
+                let series = self.admit(caller, &key)?;
                 // The second would be answered as a resend, and both would get to work.
                 if let Command::Begin(begin) = &command
                     && !begun.insert((key.hash, begin.attempt_id))
@@ -302,6 +291,6 @@ impl IdempotencyService for Idempotency {
         for unanswered in results.iter_mut().filter(|result| result.result.is_none()) {
             *unanswered = self.refused_in_batch(Refusal::store_unavailable());
         }
-        Ok(Response::new(proto::BatchResponse { results }))
+        Ok(proto::BatchResponse { results })
     }
 }

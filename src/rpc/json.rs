@@ -1,9 +1,9 @@
-//! Connect's unary protocol with JSON, translated to and from the gRPC that the services speak.
+//! Connect's unary protocol with JSON, translated to and from the protobuf that the handlers take.
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full};
+use http_body_util::Full;
 use jiter::{Jiter, JiterError, Peek};
 use prost::Message;
 use prost_reflect::{DeserializeOptions, DynamicMessage, FieldDescriptor, Kind, MessageDescriptor};
@@ -11,7 +11,7 @@ use serde_json::json;
 use serde_path_to_error::{Path, Segment, Track};
 use tonic::{Code, Status, body::Body};
 
-use super::{body::GRPC_PREFIX_BYTES, errors, shape};
+use super::{errors, shape};
 use crate::domain::Refusal;
 
 const MAX_QUOTED_CHARS: usize = 80;
@@ -170,19 +170,11 @@ fn expectation(field: &FieldDescriptor, path: &Path) -> String {
     .to_owned()
 }
 
-/// Turns the body of a successful gRPC reply into JSON.
-pub async fn reply(grpc: Body, descriptor: &MessageDescriptor) -> Result<Response<Body>, Status> {
-    let collected = grpc.collect().await?;
-    let status = collected.trailers().and_then(Status::from_header_map);
-    if let Some(status) = status.filter(|status| status.code() != Code::Ok) {
-        return Err(status);
-    }
-    let frame = collected.to_bytes();
-    let message = frame.slice(GRPC_PREFIX_BYTES.min(frame.len())..);
+pub fn reply(message: Bytes, descriptor: &MessageDescriptor) -> Result<Bytes, Status> {
     let message = DynamicMessage::decode(descriptor.clone(), message).ok();
     let text = message.and_then(|message| serde_json::to_vec(&message).ok());
-    let text = text.ok_or_else(|| Status::internal("the reply has no JSON form"))?;
-    Ok(response(StatusCode::OK, text.into()))
+    text.map(Bytes::from)
+        .ok_or_else(|| Status::internal("the reply has no JSON form"))
 }
 
 pub fn error(status: &Status) -> Response<Body> {
@@ -211,7 +203,7 @@ pub fn error(status: &Status) -> Response<Body> {
     response
 }
 
-fn response(status: StatusCode, text: Bytes) -> Response<Body> {
+pub fn response(status: StatusCode, text: Bytes) -> Response<Body> {
     let length = text.len();
     let mut response = Response::new(Body::new(Full::new(text)));
     *response.status_mut() = status;

@@ -7,7 +7,22 @@ use prost_reflect::{DescriptorPool, MessageDescriptor};
 
 use crate::proto::DESCRIPTORS;
 
+#[derive(Clone, Copy, serde::Deserialize)]
+pub enum Rpc {
+    Begin,
+    Complete,
+    Fail,
+    Extend,
+    Lookup,
+    Batch,
+    ListKeys,
+    Resolve,
+    Forget,
+    GetStats,
+}
+
 pub struct Method {
+    pub rpc: Rpc,
     /// `package.Service/Method`.
     pub full_name: String,
     pub name: String,
@@ -23,11 +38,16 @@ static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
     let mut methods = HashMap::default();
     for service in pool.services() {
         for method in service.methods() {
+            let rpc = serde_json::from_value(method.name().into()).expect("every RPC is listed");
             let method = Method {
+                rpc,
                 full_name: format!("{}/{}", service.full_name(), method.name()),
                 name: method.name().to_owned(),
                 is_admin: service.name() == "AdminService",
-                finishes_work: matches!(method.name(), "Complete" | "Fail" | "Extend" | "Resolve"),
+                finishes_work: matches!(
+                    rpc,
+                    Rpc::Complete | Rpc::Fail | Rpc::Extend | Rpc::Resolve
+                ),
                 input: method.input(),
                 output: method.output(),
             };

@@ -11,6 +11,7 @@ pub(crate) mod json;
 pub(crate) mod method;
 mod replies;
 pub(crate) mod requests;
+mod services;
 pub(crate) mod shape;
 
 pub use gateway::Gateway;

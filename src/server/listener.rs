@@ -1,37 +1,32 @@
-//! Accepts connections and serves HTTP/1.1 and 2 on them, within limits on their number and age.
+//! Accepts connections, within a limit on their number.
 
-use std::{convert::Infallible, hash::BuildHasher, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    hash::BuildHasher,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use http::{Request, Response};
-use hyper::{body::Incoming, service::service_fn};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
-};
+use http::{HeaderValue, Request, Response};
+use hyper::body::Incoming;
 use metrics::Gauge;
 use rustls::ServerConfig;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpSocket, TcpStream, lookup_host},
+    net::{TcpListener, TcpSocket, lookup_host},
+    sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinSet,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
-use tonic::body::Body;
+use tower::BoxError;
 
-use crate::{proto::CONNECTION_WINDOW_BYTES, reload::Reloading};
+use super::connection::{Connection, Http, api_http};
+use crate::reload::Reloading;
 
-/// High, because waiting Begins that filled a connection would keep out the Complete they wait for.
-const MAX_STREAMS_PER_CONNECTION: u32 = 16_384;
-
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
-const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// An old connection has this long to finish its calls, which outlasts the longest wait.
-const AGE_GRACE: Duration = Duration::from_secs(75);
+const MAX_PROBE_CONNECTIONS: usize = 128;
 
 /// Of a name's addresses, IPv4 ones come first.
 pub async fn resolve(flag: &str, address: &str) -> Result<SocketAddr> {
@@ -57,51 +52,119 @@ pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address} ({flag})"))
 }
 
+/// Raises the limit on open files for this many connections, and says how many fit. Callers must
+/// not take the descriptors that probes, the database and reloads need.
+pub fn room_for(connections: usize, descriptors_each: usize) -> Result<usize> {
+    const RESERVE: usize = 256;
+    let wanted = 2 * connections * descriptors_each + RESERVE;
+    let limit = rlimit::increase_nofile_limit(wanted as u64)?;
+    let limit = usize::try_from(limit).unwrap_or(usize::MAX);
+    Ok(((limit - RESERVE.min(limit / 2)) / descriptors_each).min(connections))
+}
+
+/// What becomes of a connection past the limit.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Excess {
+    /// So that its client tries another replica.
+    Closed,
+    /// In the kernel's backlog.
+    Waits,
+}
+
+/// One connection's other end. It counts against the limit for as long as it is held.
+pub struct Peer {
+    pub ip: IpAddr,
+    pub ip_text: HeaderValue,
+    connections: Gauge,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Peer {
+    fn new(address: SocketAddr, connections: Gauge, place: OwnedSemaphorePermit) -> Self {
+        let ip = address.ip().to_canonical();
+        connections.increment(1);
+        Self {
+            ip,
+            ip_text: ip.to_string().try_into().expect("an address is ASCII"),
+            connections,
+            _place: place,
+        }
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.connections.decrement(1);
+    }
+}
+
 pub struct Listener {
     pub socket: TcpListener,
+    pub http: Http,
     pub tls: Option<Reloading<ServerConfig>>,
     pub max_connections: usize,
-    pub max_age: Duration,
+    pub excess: Excess,
+    pub max_age: Option<Duration>,
     pub connections: Gauge,
 }
 
 impl Listener {
-    /// Serves until `drain` is cancelled and the calls under way are answered.
-    pub async fn serve<F, R>(self, handler: F, drain: CancellationToken)
+    pub fn for_probes(socket: TcpListener) -> Self {
+        Self {
+            socket,
+            http: api_http(),
+            tls: None,
+            max_connections: MAX_PROBE_CONNECTIONS,
+            excess: Excess::Closed,
+            max_age: Some(Duration::from_mins(5)),
+            connections: Gauge::noop(),
+        }
+    }
+
+    /// Serves until `drain` is cancelled and the requests under way are answered.
+    pub async fn serve<F, R, B>(mut self, handler: F, drain: CancellationToken)
     where
-        F: Fn(Request<Incoming>) -> R + Clone + Send + Sync + 'static,
-        R: Future<Output = Response<Body>> + Send + 'static,
+        F: Fn(Request<Incoming>, &Arc<Peer>) -> R + Clone + Send + Sync + 'static,
+        R: Future<Output = Response<B>> + Send + 'static,
+        B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
     {
-        let http = Arc::new(http_settings());
+        // Whatever the socket says. A copy of a reply would outlive its share of the budget.
+        self.http.http1().writev(true);
+        let http = Arc::new(self.http);
+        let places = Arc::new(Semaphore::new(self.max_connections));
         let (mut open, mut warned) = (JoinSet::new(), None);
+        let next = async || {
+            if self.excess == Excess::Waits {
+                drop(places.acquire().await);
+            }
+            self.socket.accept().await
+        };
         loop {
-            self.connections.set(open.len() as f64);
             let accepted = tokio::select! {
                 biased;
                 () = drain.cancelled() => break,
                 Some(_) = open.join_next() => continue,
-                accepted = self.socket.accept() => accepted,
+                accepted = next() => accepted,
             };
-            match accepted {
-                Ok((stream, peer)) if open.len() < self.max_connections => {
+            match (accepted, places.clone().try_acquire_owned()) {
+                (Ok((stream, address)), Ok(place)) => {
+                    let peer = Arc::new(Peer::new(address, self.connections.clone(), place));
                     let connection = Connection {
                         http: http.clone(),
-                        max_age: spread(self.max_age, peer),
-                        drain: drain.clone(),
+                        tls: (self.tls.as_ref()).map(|tls| TlsAcceptor::from(tls.load_full())),
+                        max_age: self.max_age.map(|age| spread(age, address)),
+                        drain: drain.child_token(),
                     };
-                    let tls = self
-                        .tls
-                        .as_ref()
-                        .map(|tls| TlsAcceptor::from(tls.load_full()));
-                    open.spawn(connection.open(stream, tls, handler.clone()));
+                    let handler = handler.clone();
+                    open.spawn(connection.serve(stream, move |request| handler(request, &peer)));
                 }
-                Ok(_) => {
+                (Ok(_), Err(_)) => {
                     if warned.is_none_or(|at: Instant| at.elapsed() > WARNING_INTERVAL) {
                         warned = Some(Instant::now());
                         tracing::warn!("closing new connections, because {} are open", open.len());
                     }
                 }
-                Err(error) => {
+                (Err(error), _) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     sleep(Duration::from_millis(250)).await;
                 }
@@ -117,70 +180,3 @@ fn spread(age: Duration, peer: SocketAddr) -> Duration {
     let step = foldhash::fast::RandomState::default().hash_one(peer) % 100;
     age - age / 1000 * step as u32
 }
-
-fn http_settings() -> auto::Builder<TokioExecutor> {
-    let mut http = auto::Builder::new(TokioExecutor::new());
-    http.http1()
-        .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT)
-        .max_buf_size(32 << 10);
-    http.http2()
-        .timer(TokioTimer::new())
-        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
-        // A caller whose calls all time out resets them all, and must keep its connection.
-        .max_pending_accept_reset_streams(MAX_STREAMS_PER_CONNECTION as usize)
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        // Holds a usual batch, and stops a large request early if it is refused.
-        .initial_stream_window_size(256 << 10)
-        .max_header_list_size(16 << 10)
-        .auto_date_header(false)
-        .keep_alive_interval(Duration::from_secs(30))
-        .keep_alive_timeout(Duration::from_secs(20));
-    http
-}
-
-struct Connection {
-    http: Arc<auto::Builder<TokioExecutor>>,
-    max_age: Duration,
-    drain: CancellationToken,
-}
-
-impl Connection {
-    async fn open<F, R>(self, stream: TcpStream, tls: Option<TlsAcceptor>, handler: F)
-    where
-        F: Fn(Request<Incoming>) -> R + Send + Sync + 'static,
-        R: Future<Output = Response<Body>> + Send + 'static,
-    {
-        // A peer that says nothing must not keep its place.
-        let handshake = timeout(HANDSHAKE_TIMEOUT, async {
-            stream.set_nodelay(true)?;
-            let stream: Box<dyn Stream> = match tls {
-                Some(tls) => Box::new(tls.accept(stream).await?),
-                None => stream.peek(&mut [0]).await.map(|_| Box::new(stream))?,
-            };
-            std::io::Result::Ok(stream)
-        });
-        let stream = match self.drain.run_until_cancelled(handshake).await {
-            Some(Ok(Ok(stream))) => stream,
-            Some(Ok(Err(error))) => return tracing::debug!(%error, "a handshake failed"),
-            _ => return,
-        };
-        let service = service_fn(move |request| {
-            futures_util::FutureExt::map(handler(request), Ok::<_, Infallible>)
-        });
-        let served = self
-            .http
-            .serve_connection_with_upgrades(TokioIo::new(stream), service);
-        let mut served = std::pin::pin!(served);
-        tokio::select! {
-            _ = served.as_mut() => return,
-            _ = timeout(self.max_age, self.drain.cancelled()) => {}
-        }
-        served.as_mut().graceful_shutdown();
-        timeout(AGE_GRACE, served).await.ok();
-    }
-}
-
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}

@@ -1,6 +1,7 @@
 //! Puts the service together, starts it and stops it.
 
 pub mod config;
+pub(crate) mod connection;
 pub(crate) mod listener;
 mod probes;
 mod tls;
@@ -8,7 +9,6 @@ mod tls;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
-use metrics::Gauge;
 use tokio::{
     task::JoinSet,
     time::{interval, sleep, timeout},
@@ -17,7 +17,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 pub use self::config::Config;
-use self::{listener::Listener, probes::Probes};
+use self::{
+    listener::{Excess, Listener},
+    probes::Probes,
+};
 use crate::{
     auth::{self, Principal},
     coordinator::{Coordinator, Health, Settings, Tasks},
@@ -28,7 +31,6 @@ use crate::{
 };
 
 const MAX_CONNECTIONS: usize = 4096;
-const MAX_PROBE_CONNECTIONS: usize = 128;
 
 /// How long start-up waits to hear from the database before it serves, as not ready, without it.
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
@@ -72,18 +74,15 @@ impl Server {
 
         let mut background = JoinSet::new();
         background.spawn(fold_samples(telemetry.clone()));
-        let probe_listener = Listener {
-            socket: probe_socket,
-            tls: None,
-            max_connections: MAX_PROBE_CONNECTIONS,
-            max_age: config.max_connection_age,
-            connections: Gauge::noop(),
-        };
         let answer_probe = {
             let probes = probes.clone();
-            move |request: http::Request<_>| std::future::ready(probes.answer(request.uri().path()))
+            move |request: http::Request<_>, _: &_| {
+                std::future::ready(probes.answer(request.uri().path()))
+            }
         };
-        background.spawn(probe_listener.serve(answer_probe, CancellationToken::new()));
+        background.spawn(
+            Listener::for_probes(probe_socket).serve(answer_probe, CancellationToken::new()),
+        );
 
         let mut health = coordinator.health();
         let contact = health.wait_for(|health| !matches!(health, Health::Starting));
@@ -101,15 +100,17 @@ impl Server {
         let api_listener = Listener {
             socket: api_socket,
             tls,
-            max_connections: max_connections()?,
-            max_age: config.max_connection_age,
+            http: connection::api_http(),
+            max_connections: listener::room_for(MAX_CONNECTIONS, 1)?,
+            excess: Excess::Closed,
+            max_age: Some(config.max_connection_age),
             connections: metrics.connections.clone(),
         };
         let drain = CancellationToken::new();
         let mut api = JoinSet::new();
         api.spawn(api_listener.serve(
             // Boxed, because hyper and tokio move a future several times before they run it.
-            move |request| Box::pin(gateway.clone().handle(request)),
+            move |request, _| Box::pin(gateway.clone().handle(request)),
             drain.clone(),
         ));
         Ok(Self {
@@ -164,14 +165,6 @@ impl Server {
         }
         Ok(())
     }
-}
-
-/// Callers must not take the descriptors that probes, the database and reloads need.
-fn max_connections() -> Result<usize> {
-    const RESERVE: usize = 256;
-    let limit = rlimit::increase_nofile_limit(2 * MAX_CONNECTIONS as u64)?;
-    let limit = usize::try_from(limit).unwrap_or(usize::MAX);
-    Ok((limit - RESERVE.min(limit / 2)).min(MAX_CONNECTIONS))
 }
 
 async fn follow(probes: &Probes, health: Health) -> Result<()> {

@@ -11,7 +11,7 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder
 use parking_lot::{Mutex, RwLock};
 
 use super::key_series::{KeySeries, OperationSeries};
-use crate::domain::Time;
+use crate::domain::{Reason, Time};
 
 const SECONDS_BUCKETS: [f64; 15] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0,
@@ -50,8 +50,8 @@ pub struct Metrics {
     pub connections: Gauge,
     pub store_up: Gauge,
     pub replay_cache_hits: Counter,
-    pub overloaded_calls: Counter,
-    pub unavailable_calls: Counter,
+    overloaded_calls: Counter,
+    unavailable_calls: Counter,
 }
 
 impl Default for Metrics {
@@ -184,6 +184,15 @@ impl Metrics {
         rpcs.entry((method, code))
             .or_insert_with(|| self.register(make))
             .record(elapsed);
+    }
+
+    /// Counts the refusals that are the server's fault.
+    pub fn refused(&self, reason: Reason) {
+        match reason {
+            Reason::Overloaded => self.overloaded_calls.increment(1),
+            Reason::StoreUnavailable => self.unavailable_calls.increment(1),
+            _ => {}
+        }
     }
 
     pub(super) fn store_call_ended(&self, call: StoreCall, elapsed: Duration, failed: bool) {

@@ -12,9 +12,11 @@ use opentelemetry::{
     trace::{SpanContext, TraceContextExt, TraceFlags},
 };
 use tokio::{net::TcpListener, sync::mpsc};
+use tonic::Code;
 
 use super::record;
 use crate::support::{
+    api::{TestKey, body},
     database::{Database, Engine},
     eventually,
     node::{Node, serve},
@@ -160,4 +162,37 @@ async fn a_job_is_labelled_with_its_trace() {
     for malformed in ["", "00-abc-def-01", &PARENT.replace("abc", "000")] {
         assert!(TraceContext::parse(malformed, "").is_none(), "{malformed}");
     }
+}
+
+#[tokio::test]
+async fn a_gateways_own_answer_gets_the_code_that_grpc_gives_it() {
+    for (status, code) in [
+        (503, Code::Unavailable),
+        (403, Code::PermissionDenied),
+        (404, Code::Unimplemented),
+        (200, Code::Unknown),
+    ] {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let client = Client::builder(listener.local_addr().unwrap().to_string());
+        let status = http::StatusCode::from_u16(status).unwrap();
+        let app = axum::Router::new().fallback(async move |_: String| (status, "\0\0\0\0\0"));
+        tokio::spawn(async { axum::serve(listener, app).await });
+        let error = client
+            .build()
+            .unwrap()
+            .lookup(Default::default())
+            .await
+            .unwrap_err();
+        assert_eq!(error.code, code, "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_crowd_of_large_requests_takes_turns_instead_of_being_refused() {
+    let (node, _database) = Node::fresh(Engine::Sqlite).await;
+    let client = node.client();
+    let crowd = (0..60).map(async |_| TestKey::new(&client).finish(body(vec![1; 1 << 20])).await);
+    futures_util::future::join_all(crowd).await;
+    assert_eq!(node.metric("onceward_unserved_calls_total", &[]).await, 0.0);
+    assert_eq!(node.metric("onceward_finish_total", &[]).await, 60.0);
 }

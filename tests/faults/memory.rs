@@ -52,7 +52,9 @@ async fn ten_thousand_waiters_and_large_messages_fit_in_256_mib() {
 
         println!("{engine:?}: {} MiB with the waiters alone", peak_mib(&node));
 
-        let floods = clients.iter().cycle().take(400).map(async |client| {
+        // A client sends only a few large requests at a time.
+        let flooders = [(); 50].map(|()| node.client());
+        let floods = flooders.iter().cycle().take(400).map(async |client| {
             let key = TestKey::new(client);
             let payload = |begin: &mut BeginRequest| begin.json_payload = "x".repeat(1 << 20);
             key.complete(&acquired(key.try_begin(payload).await?), large.clone())

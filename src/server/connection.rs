@@ -1,0 +1,160 @@
+//! Serves HTTP/1.1 and 2 on one connection, until it is too old or the listener drains.
+
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use http::{Request, Response};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tower::BoxError;
+
+use crate::{
+    proto::{CONNECTION_WINDOW_BYTES, FRAME_BYTES},
+    turns::TakingTurns,
+};
+
+/// High, because waiting Begins that filled a connection would keep out the Complete they wait for.
+const MAX_STREAMS_PER_CONNECTION: u32 = 16_384;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Hyper's own timeouts start only once it knows the protocol.
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// For a first request that was on its way when its connection was asked to close.
+const LAST_CALL: Duration = Duration::from_secs(2);
+
+/// An old connection has this long to finish its calls, which outlasts the longest wait.
+const AGE_GRACE: Duration = Duration::from_secs(75);
+
+pub type Http = auto::Builder<TokioExecutor>;
+
+/// For the API and the probes.
+pub fn api_http() -> Http {
+    let mut http = Http::new(TokioExecutor::new());
+    http.http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(Duration::from_secs(120))
+        .max_buf_size(32 << 10);
+    http.http2()
+        .timer(TokioTimer::new())
+        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+        // A caller whose calls all time out resets them all, and must keep its connection.
+        .max_pending_accept_reset_streams(MAX_STREAMS_PER_CONNECTION as usize)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        // Holds a usual batch, and stops a large request early if it is refused.
+        .initial_stream_window_size(256 << 10)
+        .max_frame_size(FRAME_BYTES)
+        .max_header_list_size(16 << 10)
+        .auto_date_header(false)
+        .keep_alive_interval(Duration::from_secs(30))
+        .keep_alive_timeout(Duration::from_secs(20));
+    http
+}
+
+pub struct Connection {
+    pub http: Arc<Http>,
+    pub tls: Option<TlsAcceptor>,
+    pub max_age: Option<Duration>,
+    pub drain: CancellationToken,
+}
+
+impl Connection {
+    pub async fn serve<F, R, B>(self, stream: TcpStream, handler: F)
+    where
+        F: Fn(Request<Incoming>) -> R + Send + Sync,
+        R: Future<Output = Response<B>> + Send + 'static,
+        B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+    {
+        stream.set_nodelay(true).ok();
+        let stream: Box<dyn Stream> = match &self.tls {
+            None => Box::new(stream),
+            Some(tls) => {
+                let handshake = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream));
+                match self.drain.run_until_cancelled(handshake).await {
+                    Some(Ok(Ok(stream))) => Box::new(stream),
+                    Some(Ok(Err(error))) => return tracing::debug!(%error, "a handshake failed"),
+                    _ => return,
+                }
+            }
+        };
+        let has_asked = AtomicBool::new(false);
+        let service = service_fn(|request| {
+            has_asked.store(true, Relaxed);
+            handler(request).map(Ok::<_, Infallible>)
+        });
+        let stream = TakingTurns::new(stream);
+        let served = (self.http).serve_connection_with_upgrades(TokioIo::new(stream), service);
+        let mut served = pin!(served);
+        let silent = async {
+            sleep(FIRST_REQUEST_TIMEOUT).await;
+            if has_asked.load(Relaxed) {
+                std::future::pending().await
+            }
+        };
+        let (age, grace) = match self.max_age {
+            Some(age) => (age, AGE_GRACE),
+            None => (Duration::MAX, Duration::MAX),
+        };
+        tokio::select! {
+            _ = served.as_mut() => return,
+            () = silent => {}
+            _ = timeout(age, self.drain.cancelled()) => {}
+        }
+        served.as_mut().graceful_shutdown();
+        if timeout(LAST_CALL, served.as_mut()).await.is_err() && has_asked.load(Relaxed) {
+            timeout(grace, served).await.ok();
+        }
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+#[cfg(test)]
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_never_finishes_a_request_loses_its_place() {
+    use tokio::{io::AsyncWriteExt, net::TcpListener};
+
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    for (sent, kept) in [
+        ("P", false),
+        ("GET / HTTP/1.1\r\nHo", false),
+        ("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", false),
+        ("GET / HTTP/1.1\r\nHost: h\r\n\r\n", true),
+    ] {
+        let address = socket.local_addr().unwrap();
+        let mut caller = TcpStream::connect(address).await.unwrap();
+        caller.write_all(sent.as_bytes()).await.unwrap();
+        let (stream, _) = socket.accept().await.unwrap();
+        stream.readable().await.unwrap();
+        let connection = Connection {
+            http: Arc::new(Http::new(TokioExecutor::new())),
+            tls: None,
+            max_age: None,
+            drain: CancellationToken::new(),
+        };
+        let served = connection.serve(stream, |_| std::future::pending::<Response<String>>());
+        let outlived = timeout(FIRST_REQUEST_TIMEOUT + 2 * LAST_CALL, served).await;
+        assert_eq!(outlived.is_err(), kept, "{sent}");
+    }
+}
