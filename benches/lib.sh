@@ -19,7 +19,7 @@ ROUNDS=${ROUNDS:-3}
 work=$(mktemp -d)
 servers=()
 trap 'stop_servers; stop_postgres; stop_engines; rm -rf "$work"' EXIT
-ONCEWARD_TOKEN=$("$ONCEWARD_BIN" token create --auth-file "$work/auth.toml" --name bench --namespace default)
+ONCEWARD_TOKEN=$("$ONCEWARD_BIN" token create --auth-file "$work/auth.toml" --name bench --namespace default --admin)
 export ONCEWARD_TOKEN
 
 # serve DATABASE_URL [FLAG...]: starts a replica, and sets server_url, metrics_url and server_pid.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"load/pb"
@@ -20,17 +22,30 @@ var (
 	authorized = metadata.AppendToOutgoingContext(context.Background(),
 		"authorization", "Bearer "+os.Getenv("ONCEWARD_TOKEN"))
 	namespace = os.Getenv("ONCEWARD_NAMESPACE")
-	channel   = sync.OnceValue(func() *grpc.ClientConn {
-		// Fixed windows spare the pings with which grpc-go would size them.
-		return must(grpc.NewClient("passthrough:///"+*address, grpc.WithNoProxy(),
-			grpc.WithTransportCredentials(insecure.NewCredentials()),
-			grpc.WithStaticStreamWindowSize(4<<20), grpc.WithStaticConnWindowSize(4<<20)))
-	})
+	channel   = sync.OnceValue(func() *grpc.ClientConn { return dial(*address) })
 )
+
+func dial(address string) *grpc.ClientConn {
+	// Fixed windows spare the pings with which grpc-go would size them.
+	return must(grpc.NewClient("passthrough:///"+address, grpc.WithNoProxy(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithStaticStreamWindowSize(4<<20), grpc.WithStaticConnWindowSize(4<<20)))
+}
+
+func path(method string) string {
+	if slices.Contains([]string{"ListKeys", "Resolve", "Forget", "GetStats"}, method) {
+		return "/onceward.v1.AdminService/" + method
+	}
+	return "/onceward.v1.IdempotencyService/" + method
+}
 
 func call[Reply any](method string, request any) *Reply {
 	reply := new(Reply)
-	check(channel().Invoke(authorized, "/onceward.v1.IdempotencyService/"+method, request, reply))
+	if *asJSON {
+		post(path(method), request.(proto.Message), any(reply).(proto.Message))
+	} else {
+		check(channel().Invoke(authorized, path(method), request, reply))
+	}
 	return reply
 }
 

@@ -20,7 +20,9 @@ import (
 const bodyBytes = 256
 
 var (
-	target   = flag.String("target", "", "redis, restate, unary or batch")
+	target   = flag.String("target", "", "redis, restate, unary or batch; or rpcs or wake, which print a line a case")
+	asJSON   = flag.Bool("json", false, "call onceward with JSON over HTTP/1.1")
+	other    = flag.String("other", "", "the host:port of the replica on which wake waits")
 	address  = flag.String("address", "", "the server's host:port")
 	callers  = flag.Int("callers", 1, "how many cycles are in flight")
 	lanes    = flag.Int("lanes", 0, "how many pipelines or batches the callers share; 0 for one each")
@@ -37,6 +39,14 @@ func main() {
 	debug.SetGCPercent(1000)
 	uuid.EnableRandPool()
 	must(rand.Read(body))
+	switch *target {
+	case "rpcs":
+		timeEachRPC()
+		return
+	case "wake":
+		timeWaking()
+		return
+	}
 	targets := map[string]func() lane{
 		"redis": redisLane, "restate": restateLane, "unary": unaryLane, "batch": batchLane,
 	}
