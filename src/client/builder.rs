@@ -98,7 +98,8 @@ impl Builder {
         self
     }
 
-    /// The limit on one RPC, beyond a Begin's `wait`. Five seconds by default.
+    /// The limit on one RPC, beyond a Begin's `wait`. Five seconds by default. A call of over
+    /// 256 KiB may first wait as long for its turn.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self

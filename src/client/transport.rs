@@ -56,7 +56,8 @@ pub struct Transport {
     bearer: Bearer,
     /// Those of a call that doesn't wait and isn't traced.
     headers: HeaderMap,
-    large_requests: Semaphore,
+    large_begins: Semaphore,
+    large_results: Semaphore,
     pub timeout: Duration,
 }
 
@@ -103,7 +104,8 @@ impl Transport {
             channel,
             bearer,
             headers,
-            large_requests: Semaphore::new(LARGE_REQUESTS),
+            large_begins: Semaphore::new(LARGE_REQUESTS),
+            large_results: Semaphore::new(LARGE_REQUESTS),
             timeout,
         })
     }
@@ -119,6 +121,10 @@ impl Transport {
     ) -> Result<Reply, CallError> {
         type Read = fn(Bytes) -> Result<Reply, CallError>;
         let wait = wait_of(&call);
+        let turns = match call {
+            Call::Begin(_) => &self.large_begins,
+            _ => &self.large_results,
+        };
         macro_rules! by_kind {
             ($($rpc:ident),*) => {
                 match call {$(
@@ -130,6 +136,11 @@ impl Transport {
             };
         }
         let (path, frame, read) = by_kind!(Begin, Complete, Fail, Extend, Lookup);
+        // A waiting Begin takes no turn, because it would keep it for up to a minute.
+        let mut _turn = None;
+        if frame.len() > LARGE_BYTES && wait.is_zero() {
+            _turn = Some(Box::pin(within(self.timeout, turns.acquire())).await?);
+        }
         read(self.send(path, frame, wait, trace).await?)
     }
 
@@ -166,23 +177,15 @@ impl Transport {
         if let Some(trace) = trace {
             trace.inject(&mut headers);
         }
-        let rpc = async {
-            // A waiting Begin takes no turn: it would keep out the Complete that it waits for.
-            let mut _turn = None;
-            if frame.len() > LARGE_BYTES && wait.is_zero() {
-                let queued = tokio::time::Instant::now();
-                _turn = self.large_requests.acquire().await.ok();
-                unary::set_timeout(&mut headers, timeout.saturating_sub(queued.elapsed()));
-            }
-            unary::call(self.channel.clone(), path, headers, frame).await
-        };
         // The channel's own deadline starts only once it has a connection.
-        match tokio::time::timeout(timeout, rpc).await {
-            Ok(reply) => Ok(reply?),
-            Err(_) => Err(CallError::new(
-                Code::DeadlineExceeded,
-                format!("the server gave no answer within {timeout:?}"),
-            )),
-        }
+        let rpc = unary::call(self.channel.clone(), path, headers, frame);
+        Ok(within(timeout, rpc).await??)
     }
+}
+
+async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Result<T, CallError> {
+    tokio::time::timeout(timeout, work).await.map_err(|_| {
+        let message = format!("the server gave no answer within {timeout:?}");
+        CallError::new(Code::DeadlineExceeded, message)
+    })
 }

@@ -43,11 +43,13 @@ pub async fn call(
     let response = channel.oneshot(request).await;
     let (head, body) = response.map_err(Status::from_error)?.into_parts();
     // An error can come in the head, with no body.
-    if let Some(status) = Status::from_header_map(&head.headers) {
+    if let Some(status) = Status::from_header_map(&head.headers).filter(|s| s.code() != Code::Ok) {
         return Err(status);
     }
+    // A gateway's own page says nothing of the key, so a result must be sent again.
     if head.status != StatusCode::OK {
-        return Err(not_grpc(head.status));
+        let message = format!("the answer was HTTP {}, and not gRPC", head.status);
+        return Err(Status::unavailable(message));
     }
     let body = Limited::new(body, frame::PREFIX_BYTES + MAX_MESSAGE_BYTES);
     let body = body.collect().await.map_err(Status::from_error)?;
@@ -57,17 +59,4 @@ pub async fn call(
         Some(status) => Err(status),
         None => Err(Status::unknown("the reply ended without a gRPC status")),
     }
-}
-
-/// A gateway's own answer, by gRPC's table of HTTP statuses.
-fn not_grpc(status: StatusCode) -> Status {
-    let code = match status.as_u16() {
-        400 => Code::Internal,
-        401 => Code::Unauthenticated,
-        403 => Code::PermissionDenied,
-        404 => Code::Unimplemented,
-        429 | 502..=504 => Code::Unavailable,
-        _ => Code::Unknown,
-    };
-    Status::new(code, format!("the answer was HTTP {status}, and not gRPC"))
 }

@@ -21,7 +21,7 @@ pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 pub(crate) const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
 
 /// The largest HTTP/2 frame that either side takes. Each costs its sender two system calls.
-pub(crate) const FRAME_BYTES: u32 = 64 << 10;
+pub(crate) const FRAME_BYTES: u32 = 32 << 10;
 
 /// The most calls that a batch may hold.
 pub const MAX_BATCH_CALLS: usize = 500;

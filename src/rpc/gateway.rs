@@ -154,12 +154,10 @@ impl Gateway {
             .clone()
             .oneshot(Request::from_parts(parts, body))
             .await;
-        // The reply's body keeps the place.
-        let hold = move |frame| {
-            let _ = &slot;
-            frame
-        };
-        Ok(response.map(|body| Body::new(body.map_frame(hold))))
+        // The place is kept until the last byte has left the connection's buffers.
+        let slot = Arc::new(slot);
+        let tie = move |frame: Frame<Bytes>| frame.map_data(|data| budget::tie(data, slot.clone()));
+        Ok(response.map(|body| Body::new(body.map_frame(tie))))
     }
 
     async fn rpc(

@@ -20,7 +20,7 @@ use hyper_util::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
-    time::{sleep, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -34,10 +34,8 @@ use crate::{
 /// High, because waiting Begins that filled a connection would keep out the Complete they wait for.
 const MAX_STREAMS_PER_CONNECTION: u32 = 16_384;
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-
 /// Hyper's own timeouts start only once it knows the protocol.
-const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+pub const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// For a first request that was on its way when its connection was asked to close.
 const LAST_CALL: Duration = Duration::from_secs(2);
@@ -73,6 +71,8 @@ pub fn api_http() -> Http {
 pub struct Connection {
     pub http: Arc<Http>,
     pub tls: Option<TlsAcceptor>,
+    /// For TLS, or else for the first byte.
+    pub handshake_timeout: Duration,
     pub max_age: Option<Duration>,
     pub drain: CancellationToken,
 }
@@ -84,17 +84,20 @@ impl Connection {
         R: Future<Output = Response<B>> + Send + 'static,
         B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
     {
-        stream.set_nodelay(true).ok();
-        let stream: Box<dyn Stream> = match &self.tls {
-            None => Box::new(stream),
-            Some(tls) => {
-                let handshake = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream));
-                match self.drain.run_until_cancelled(handshake).await {
-                    Some(Ok(Ok(stream))) => Box::new(stream),
-                    Some(Ok(Err(error))) => return tracing::debug!(%error, "a handshake failed"),
-                    _ => return,
-                }
-            }
+        // A peer that says nothing must not keep its place.
+        let handshake = timeout(self.handshake_timeout, async {
+            stream.set_nodelay(true)?;
+            let stream: Box<dyn Stream> = match &self.tls {
+                Some(tls) => Box::new(tls.accept(stream).await?),
+                None => stream.peek(&mut [0]).await.map(|_| Box::new(stream))?,
+            };
+            std::io::Result::Ok(stream)
+        });
+        let first_request_by = Instant::now() + FIRST_REQUEST_TIMEOUT;
+        let stream = match self.drain.run_until_cancelled(handshake).await {
+            Some(Ok(Ok(stream))) => stream,
+            Some(Ok(Err(error))) => return tracing::debug!(%error, "a handshake failed"),
+            _ => return,
         };
         let has_asked = AtomicBool::new(false);
         let service = service_fn(|request| {
@@ -105,7 +108,7 @@ impl Connection {
         let served = (self.http).serve_connection_with_upgrades(TokioIo::new(stream), service);
         let mut served = pin!(served);
         let silent = async {
-            sleep(FIRST_REQUEST_TIMEOUT).await;
+            sleep_until(first_request_by).await;
             if has_asked.load(Relaxed) {
                 std::future::pending().await
             }
@@ -150,6 +153,7 @@ async fn a_connection_that_never_finishes_a_request_loses_its_place() {
         let connection = Connection {
             http: Arc::new(Http::new(TokioExecutor::new())),
             tls: None,
+            handshake_timeout: FIRST_REQUEST_TIMEOUT,
             max_age: None,
             drain: CancellationToken::new(),
         };

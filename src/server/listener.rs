@@ -22,9 +22,10 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::BoxError;
 
-use super::connection::{Connection, Http, api_http};
+use super::connection::{Connection, FIRST_REQUEST_TIMEOUT, Http, api_http};
 use crate::reload::Reloading;
 
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_PROBE_CONNECTIONS: usize = 128;
 
@@ -152,6 +153,10 @@ impl Listener {
                     let connection = Connection {
                         http: http.clone(),
                         tls: (self.tls.as_ref()).map(|tls| TlsAcceptor::from(tls.load_full())),
+                        handshake_timeout: match self.excess {
+                            Excess::Closed => HANDSHAKE_TIMEOUT,
+                            Excess::Waits => FIRST_REQUEST_TIMEOUT,
+                        },
                         max_age: self.max_age.map(|age| spread(age, address)),
                         drain: drain.child_token(),
                     };

@@ -137,11 +137,17 @@ impl Server {
                 health.changed().await?;
             }
         };
-        tokio::select! {
-            failed = follow_health => return failed,
-            error = self.coordinator_tasks.panicked() => return Err(error.into()),
-            () = shutdown => tracing::info!("stopping"),
+        let served: Result<()> = tokio::select! {
+            failed = follow_health => failed,
+            error = self.coordinator_tasks.panicked() => Err(error.into()),
+            () = shutdown => Ok(()),
+        };
+        if served.is_err() {
+            // Dropping the exporter instead would block the thread that it needs.
+            self.telemetry.traces.flush().await;
+            return served;
         }
+        tracing::info!("stopping");
         self.probes.set_ready(false).await;
         sleep(self.config.shutdown_delay).await;
 

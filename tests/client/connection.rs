@@ -12,7 +12,6 @@ use opentelemetry::{
     trace::{SpanContext, TraceContextExt, TraceFlags},
 };
 use tokio::{net::TcpListener, sync::mpsc};
-use tonic::Code;
 
 use super::record;
 use crate::support::{
@@ -165,17 +164,19 @@ async fn a_job_is_labelled_with_its_trace() {
 }
 
 #[tokio::test]
-async fn a_gateways_own_answer_gets_the_code_that_grpc_gives_it() {
-    for (status, code) in [
-        (503, Code::Unavailable),
-        (403, Code::PermissionDenied),
-        (404, Code::Unimplemented),
-        (200, Code::Unknown),
+async fn an_answer_that_is_not_the_servers_is_worth_a_resend() {
+    for (status, header, said) in [
+        (503, "other", "HTTP 503"),
+        (403, "other", "HTTP 403"),
+        (404, "other", "HTTP 404"),
+        (200, "other", "without a gRPC status"),
+        (200, "grpc-status", "without a gRPC status"),
     ] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let client = Client::builder(listener.local_addr().unwrap().to_string());
         let status = http::StatusCode::from_u16(status).unwrap();
-        let app = axum::Router::new().fallback(async move |_: String| (status, "\0\0\0\0\0"));
+        let app = axum::Router::new()
+            .fallback(async move |_: String| (status, [(header, "0")], "\0\0\0\0\0"));
         tokio::spawn(async { axum::serve(listener, app).await });
         let error = client
             .build()
@@ -183,7 +184,10 @@ async fn a_gateways_own_answer_gets_the_code_that_grpc_gives_it() {
             .lookup(Default::default())
             .await
             .unwrap_err();
-        assert_eq!(error.code, code, "{error}");
+        assert!(
+            error.is_transient() && error.message.contains(said),
+            "{error}"
+        );
     }
 }
 

@@ -10,7 +10,7 @@ use sqlx::{Connection, PgConnection};
 use crate::{
     conformance::store::{keys, open, record, write},
     faults::postgres::holds,
-    support::{database::Engine, postgres::Cluster},
+    support::{database::Engine, eventually, postgres::Cluster},
 };
 
 fn running() -> Record {
@@ -91,4 +91,35 @@ async fn a_write_of_any_size_survives_a_crash() {
         database.start().await;
     }
     assert!(holds(&database.url(), "SELECT count(*) = 3 FROM onceward_keys").await);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL's programs"]
+async fn the_sweep_for_citus_spares_a_key_that_is_being_acquired_again() {
+    let database = Cluster::running("").await;
+    let url = database.url();
+    let store = onceward::store::open(&url).unwrap();
+    store.prepare(true).await.unwrap();
+    // The catalog's entry is all that onceward looks at, and plain PostgreSQL runs the same SQL.
+    let pose = "UPDATE pg_extension SET extname = 'citus' WHERE extname = 'plpgsql'";
+    database.execute(pose).await;
+    store.prepare(false).await.unwrap();
+    let keys = keys(2);
+    expire(&*store, &keys[..1], 1).await;
+    expire(&*store, &keys[1..], 2).await;
+
+    let mut claim = PgConnection::connect(&url).await.unwrap();
+    let hold = "BEGIN; UPDATE onceward_keys SET state = 1 WHERE due_at = 1";
+    sqlx::raw_sql(hold).execute(&mut claim).await.unwrap();
+    let commit_once_blocked = async {
+        let blocked = "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted";
+        eventually("the sweep has picked the row", async || {
+            holds(&url, blocked).await
+        })
+        .await;
+        sqlx::raw_sql("COMMIT").execute(&mut claim).await.unwrap();
+    };
+    let (swept, ()) = tokio::join!(store.sweep(Time(i64::MAX), 10), commit_once_blocked);
+    assert_eq!(swept.unwrap(), 1);
+    assert!(holds(&url, "SELECT array_agg(state) = '{1}' FROM onceward_keys").await);
 }

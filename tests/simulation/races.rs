@@ -1,5 +1,5 @@
 //! Races that the design must survive, each forced to happen. Those that need a real engine are in
-//! `conformance::store` and `faults::postgres`.
+//! `conformance::store` and `engines::postgres`.
 
 use std::time::Duration;
 
