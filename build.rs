@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         prost::Message::encode_to_vec(&descriptors),
     )?;
     tonic_prost_build::configure()
-        .build_server(env::var_os("CARGO_FEATURE_SERVER").is_some())
+        .build_server(false)
         .bytes(".")
         .btree_map(".")
         // Its table of errors would be taken for a doctest.

@@ -12,7 +12,7 @@
 //! | [`client`] | The Rust client |
 //! | `domain` | Every rule about keys, free of I/O, clocks and protobuf |
 //! | `coordinator` | Group commit, waiters, the replay cache, the sweeper and the clock |
-//! | `store` | Loads rows, and writes them if unchanged: one file an engine |
+//! | `store` | Loads rows, and writes them if unchanged: a folder an engine |
 //! | `rpc` | Guards, converts and answers calls, as gRPC or JSON |
 //! | `auth` | Tokens and what they are granted |
 //! | `server` | Configuration, listeners, TLS, start-up and shutdown |
@@ -20,6 +20,9 @@
 //! | `console` | The operator's page, embedded |
 //! | `proxy` | The sidecar: the client's HTTP layer around a forwarder |
 //! | `cli` | The `onceward` command |
+//! | `budget` | Shares of memory and places, by owner and urgency |
+//! | `reload` | Values that are rebuilt when their files change |
+//! | `turns` | A socket that keeps many small calls flowing on one connection |
 //! | `fuzz` | What the fuzzers check about each parser; only in their builds and the tests |
 //!
 //! Only `proto` and `client` are a stable interface. The rest needs the `server` feature.

@@ -36,6 +36,13 @@ struct Queued {
     since: Instant,
 }
 
+impl Queued {
+    /// A key acquired for a caller that has gone would end in doubt.
+    fn is_abandoned(&self) -> bool {
+        matches!(self.call, Call::Begin(_)) && self.reply.is_closed()
+    }
+}
+
 #[derive(Clone)]
 pub struct Sharing {
     queue: mpsc::Sender<Box<Queued>>,
@@ -118,8 +125,7 @@ async fn dispatch(mut queue: mpsc::Receiver<Box<Queued>>, transport: Arc<Transpo
 }
 
 async fn send(transport: Arc<Transport>, Batch { mut calls, .. }: Batch) {
-    // A key acquired for a caller that has gone would end in doubt.
-    calls.retain(|queued| !(matches!(queued.call, Call::Begin(_)) && queued.reply.is_closed()));
+    calls.retain(|queued| !queued.is_abandoned());
     // Behind a silent server, each batch in turn would take the whole timeout.
     let now = Instant::now();
     for late in calls.extract_if(.., |queued| now - queued.since > transport.timeout) {
@@ -142,7 +148,7 @@ async fn send(transport: Arc<Transport>, Batch { mut calls, .. }: Batch) {
     let answers = answers.unwrap_or_else(|error| vec![Err(error); calls.len()]);
     for (queued, answer) in calls.into_iter().zip(answers) {
         match answer {
-            Err(error) if is_refused_only_in_a_batch(&error) => {
+            Err(error) if is_refused_only_in_a_batch(&error) && !queued.is_abandoned() => {
                 tokio::spawn(send_alone(transport.clone(), queued));
             }
             // The caller may have gone.

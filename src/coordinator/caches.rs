@@ -43,7 +43,7 @@ fn sized_cache<Extra: Clone>() -> SizedCache<Extra> {
     )
 }
 
-/// Running records as this replica last wrote them.
+/// Running records as this replica last saw them.
 pub struct Guesses(SizedCache<()>);
 
 impl Guesses {

@@ -128,8 +128,8 @@ impl Lines {
         }
     }
 
-    /// While a write is under way, another starts only for at least as many jobs. So a lone call
-    /// goes at once, and a crowd isn't split into small writes that each pay for a commit.
+    /// While a write is under way, another starts only for as many jobs, or for half a batch. So a
+    /// lone call goes at once, and a crowd isn't split into small writes that each pay for a commit.
     fn is_worth_a_writer(&self) -> bool {
         let enough = match self.batches_out {
             0 => 1,

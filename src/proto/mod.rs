@@ -1,4 +1,4 @@
-//! The `onceward.v1` messages and stubs.
+//! The `onceward.v1` messages and client stubs.
 
 #![allow(clippy::large_enum_variant, reason = "generated code")]
 

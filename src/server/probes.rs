@@ -9,15 +9,12 @@ use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use tonic::body::Body;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{
-    proto::{admin_service_server, idempotency_service_server},
-    telemetry::Telemetry,
-};
+use crate::telemetry::Telemetry;
 
 const SERVICES: [&str; 3] = [
     "",
-    idempotency_service_server::SERVICE_NAME,
-    admin_service_server::SERVICE_NAME,
+    "onceward.v1.IdempotencyService",
+    "onceward.v1.AdminService",
 ];
 
 pub struct Probes {
