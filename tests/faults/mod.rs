@@ -33,7 +33,9 @@ pub struct Replica {
 
 impl Replica {
     async fn launch(database_url: &str, address: &str) -> Node {
-        Node::start(serve(database_url).args(["--listen", address])).await
+        // On a small machine the default is one thread, which would leave races between them untried.
+        let flags = ["--listen", address, "--threads", "2"];
+        Node::start(serve(database_url).args(flags)).await
     }
 
     pub async fn start(database_url: &str) -> Self {
