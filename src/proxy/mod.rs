@@ -31,6 +31,8 @@ use crate::{
     },
 };
 
+const MAX_PROBE_CONNECTIONS: usize = 64;
+
 /// Longer than gateways keep an idle connection, so that they are the ones to close it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 
@@ -133,6 +135,7 @@ fn serve_probes(socket: TcpListener, monitor: &Arc<Monitor>) -> JoinSet<()> {
     tasks.spawn(monitor.clone().fold_samples());
     let monitor = monitor.clone();
     let answer = move |request: Request<_>, _: &_| ready(monitor.answer(request.uri().path()));
-    tasks.spawn(Listener::for_probes(socket).serve(answer, CancellationToken::new()));
+    let listener = Listener::for_probes(socket, MAX_PROBE_CONNECTIONS, Duration::from_mins(5));
+    tasks.spawn(listener.serve(answer, CancellationToken::new()));
     tasks
 }

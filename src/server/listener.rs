@@ -27,7 +27,6 @@ use crate::reload::Reloading;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
-const MAX_PROBE_CONNECTIONS: usize = 128;
 
 /// Of a name's addresses, IPv4 ones come first.
 pub async fn resolve(flag: &str, address: &str) -> Result<SocketAddr> {
@@ -110,14 +109,14 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn for_probes(socket: TcpListener) -> Self {
+    pub fn for_probes(socket: TcpListener, max_connections: usize, max_age: Duration) -> Self {
         Self {
             socket,
             http: api_http(),
             tls: None,
-            max_connections: MAX_PROBE_CONNECTIONS,
+            max_connections,
             excess: Excess::Closed,
-            max_age: Some(Duration::from_mins(5)),
+            max_age: Some(max_age),
             connections: Gauge::noop(),
         }
     }

@@ -31,6 +31,7 @@ use crate::{
 };
 
 const MAX_CONNECTIONS: usize = 4096;
+const MAX_PROBE_CONNECTIONS: usize = 128;
 
 /// How long start-up waits to hear from the database before it serves, as not ready, without it.
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
@@ -80,9 +81,12 @@ impl Server {
                 std::future::ready(probes.answer(request.uri().path()))
             }
         };
-        background.spawn(
-            Listener::for_probes(probe_socket).serve(answer_probe, CancellationToken::new()),
+        let probe_listener = Listener::for_probes(
+            probe_socket,
+            MAX_PROBE_CONNECTIONS,
+            config.max_connection_age,
         );
+        background.spawn(probe_listener.serve(answer_probe, CancellationToken::new()));
 
         let mut health = coordinator.health();
         let contact = health.wait_for(|health| !matches!(health, Health::Starting));
