@@ -8,7 +8,6 @@ use std::{
     },
 };
 
-use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
@@ -125,21 +124,4 @@ impl Drop for Hold {
     fn drop(&mut self) {
         self.set(0);
     }
-}
-
-/// Keeps `guard` alive until the last view of `bytes` is gone.
-pub fn tie(bytes: Bytes, guard: impl Send + 'static) -> Bytes {
-    struct Tied<G> {
-        bytes: Bytes,
-        _guard: G,
-    }
-    impl<G> AsRef<[u8]> for Tied<G> {
-        fn as_ref(&self) -> &[u8] {
-            &self.bytes
-        }
-    }
-    Bytes::from_owner(Tied {
-        bytes,
-        _guard: guard,
-    })
 }

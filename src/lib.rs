@@ -22,6 +22,7 @@
 //! | `cli` | The `onceward` command |
 //! | `budget` | Shares of memory and places, by owner and urgency |
 //! | `reload` | Values that are rebuilt when their files change |
+//! | `tie` | Bytes that hold a share of a limit until they are dropped |
 //! | `turns` | A socket that keeps many small calls flowing on one connection |
 //! | `fuzz` | What the fuzzers check about each parser; only in their builds and the tests |
 //!
@@ -30,6 +31,8 @@
 #[cfg(feature = "client")]
 pub mod client;
 pub mod proto;
+#[cfg(feature = "client")]
+mod tie;
 #[cfg(feature = "client")]
 mod turns;
 

@@ -7,10 +7,11 @@ use tokio::time::Instant;
 
 use super::{Coordinator, Outcome, queue::Job};
 use crate::{
-    budget::{self, Hold, Urgency},
+    budget::{Hold, Urgency},
     domain::{Command, Key, KeyHash, Record, Refusal, Time, decide},
     store::{Loaded, SMALL_RESPONSE_BYTES, StoreError, WRITE_WINDOW, Write},
     telemetry::StoreCall,
+    tie::tie,
 };
 
 /// Every miss means that another writer got on, so only a very hot key comes near this.
@@ -176,7 +177,7 @@ impl Coordinator {
                     let bytes = record.response.len();
                     if bytes > SMALL_RESPONSE_BYTES {
                         let share = hold.as_mut().map(|hold| hold.split(bytes));
-                        record.response = budget::tie(record.response, share);
+                        record.response = tie(record.response, share);
                     }
                     Some(Arc::new(record))
                 }

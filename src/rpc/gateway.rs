@@ -24,12 +24,13 @@ use super::{
     shape,
 };
 use crate::{
-    budget::{self, Budget, Urgency},
+    budget::{Budget, Urgency},
     console,
     coordinator::Coordinator,
     domain::{Reason, Refusal},
     proto::{self, MAX_MESSAGE_BYTES, frame},
     telemetry::{Telemetry, Trace},
+    tie::tie,
 };
 
 /// RPCs from their first byte until the last one of their reply has left.
@@ -156,8 +157,8 @@ impl Gateway {
             .await;
         // The place is kept until the last byte has left the connection's buffers.
         let slot = Arc::new(slot);
-        let tie = move |frame: Frame<Bytes>| frame.map_data(|data| budget::tie(data, slot.clone()));
-        Ok(response.map(|body| Body::new(body.map_frame(tie))))
+        let hold = move |frame: Frame<Bytes>| frame.map_data(|data| tie(data, slot.clone()));
+        Ok(response.map(|body| Body::new(body.map_frame(hold))))
     }
 
     async fn rpc(
@@ -252,7 +253,7 @@ impl Gateway {
         }
         // The call keeps its place, and room for its reply, until the last byte has left.
         caller.reply_room.set(reply.len());
-        let reply = budget::tie(reply, (slot, caller.reply_room));
+        let reply = tie(reply, (slot, caller.reply_room));
         Ok(match protocol {
             Protocol::Grpc => grpc_response(reply),
             Protocol::Json => json::response(StatusCode::OK, reply),

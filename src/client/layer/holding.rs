@@ -14,6 +14,7 @@ use tokio::{
 
 use super::{Problem, response};
 use crate::client::helper::{Claim, Ending, MAX_RESPONSE_BYTES, Verdict, omitted};
+use crate::tie::tie;
 
 /// How long a stream waits for a caller that doesn't read, and then goes on without one.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -64,7 +65,7 @@ pub async fn settle(
     }
     let held = Bytes::from(held);
     ending.response = response::stored(&parts, held.clone());
-    let held = response::counted(held, share);
+    let held = tie(held, share);
     let body = match trailers {
         Some(trailers) => Body::new(Full::new(held).with_trailers(ready(Some(Ok(trailers))))),
         None => Body::from(held),

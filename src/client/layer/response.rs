@@ -6,6 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, response::Par
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Problem;
+use crate::tie::tie;
 use crate::{
     client::helper::Verdict,
     proto::{Header, KeyState, Replay, StoredResponse},
@@ -87,23 +88,6 @@ pub fn stored(response: &Parts, body: Bytes) -> StoredResponse {
     }
 }
 
-/// Keeps a request's share of the buffer until the last of these bytes is sent or dropped.
-pub fn counted(body: Bytes, share: OwnedSemaphorePermit) -> Bytes {
-    struct Counted {
-        body: Bytes,
-        _share: OwnedSemaphorePermit,
-    }
-    impl AsRef<[u8]> for Counted {
-        fn as_ref(&self) -> &[u8] {
-            &self.body
-        }
-    }
-    Bytes::from_owner(Counted {
-        body,
-        _share: share,
-    })
-}
-
 pub fn replay(replay: Replay, share: OwnedSemaphorePermit) -> Response {
     // An operator's verdict needs no status.
     let fallback = match replay.state() {
@@ -120,7 +104,7 @@ pub fn replay(replay: Replay, share: OwnedSemaphorePermit) -> Response {
     } else {
         let mut headers = HeaderMap::new();
         headers.extend(stored.headers.iter().filter_map(header_line));
-        let mut response = Response::new(Body::from(counted(stored.body, share)));
+        let mut response = Response::new(Body::from(tie(stored.body, share)));
         *response.status_mut() = status;
         let lines = kept(&headers).map(|(name, value)| (name.clone(), value.clone()));
         response.headers_mut().extend(lines);
